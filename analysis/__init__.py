@@ -1,0 +1,1 @@
+"""Run folder -> budgets -> comparisons, findings, predictions -> reports."""

@@ -1,0 +1,1 @@
+"""Sweep file -> trials -> ranks on Ray nodes -> run folder."""

@@ -1,0 +1,24 @@
+"""The entry point of `stallscope` and `python -m stallscope`."""
+
+import sys
+
+from stallscope.errors import StallscopeError
+
+
+def main() -> None:
+    try:
+        if sys.argv[1:2] == ["trace"]:  # this process becomes a rank, so it must not load the CLI's libraries
+            from stallscope.tracer.command import trace
+
+            sys.exit(trace(sys.argv[2:]))
+
+        from stallscope.cli.app import app
+
+        app(prog_name="stallscope")
+    except StallscopeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

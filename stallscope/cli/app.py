@@ -1,0 +1,18 @@
+"""The list of commands. Each imports what is heavy inside its own body, so that `--help` stays quick."""
+
+import typer
+
+app = typer.Typer(
+    help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def trace() -> None:
+    """Trace a script under your own launcher, without Ray: torchrun ... -m stallscope trace --help."""
+    # Listed for the help text. `__main__` hands this command to the tracer before typer loads.

@@ -1,0 +1,13 @@
+"""Errors that are shown to the user as a message, with no traceback."""
+
+
+class StallscopeError(Exception):
+    """The work could not be done. The message names the place, the value and the fix."""
+
+    exit_code = 1
+
+
+class InputError(StallscopeError):
+    """The user's input is wrong: a flag, a sweep file, a path or a run folder."""
+
+    exit_code = 2

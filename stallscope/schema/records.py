@@ -1,0 +1,106 @@
+"""The JSON files of a run folder, and what a launcher hands to a rank."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+from stallscope.schema import Settings, Value
+
+
+class ConfigRecord(TypedDict):
+    id: str
+    settings: Settings
+
+
+class RunRecord(TypedDict):
+    """`run.json`. The first config is the baseline."""
+
+    format: int
+    version: str
+    source: Literal["sweep", "trace", "import"]
+    script: str | None
+    args: list[str]
+    configs: list[ConfigRecord]
+    plan: NotRequired[dict[str, Any]]
+
+
+class Failure(TypedDict):
+    kind: str
+    rank: int | None
+    host: str | None
+    message: str
+    log_tail: str
+
+
+class Effect(TypedDict):
+    """What became of a setting. One that reached nothing has `applied` false, and `note` says why."""
+
+    value: Value
+    applied: bool
+    note: str | None
+
+
+class TrialRecord(TypedDict):
+    """`trial.json`. A trace has no one to see the end of all its ranks, so its status is read from theirs."""
+
+    id: str
+    config: str
+    repeat: int
+    ranks: int
+    status: NotRequired[Literal["ok", "failed"]]
+    failure: NotRequired[Failure]
+    effective: NotRequired[dict[str, Effect]]
+    cached_fraction: NotRequired[dict[str, float]]
+    launch: NotRequired[Literal["fork", "fresh"]]
+    notes: NotRequired[list[str]]
+
+
+class RankRecord(TypedDict, total=False):
+    """`ranks/rank-N.json`.
+
+    `state` is `running` until the rank has done the steps asked for (`stopped`), its script has ended well
+    (`finished`) or it has raised or exited with an error (`failed`). A killed rank stays `running`.
+    """
+
+    rank: int
+    local_rank: int
+    world_size: int
+    host: str
+    pid: int
+    state: Literal["running", "stopped", "finished", "failed"]
+    error: dict[str, Any]  # type, message, time_ns, log_tail
+    timeline: Literal["host", "device"]
+    backend: str | None
+    startup_ns: dict[str, int | None]  # by STARTUP_PARTS and CUDA_STARTUP_PARTS, none overlapping another
+    effective: dict[str, Effect]
+    loaders: list[dict[str, Any]]
+    models: list[dict[str, Any]]
+    cpu: dict[str, Any]
+    gpu: dict[str, Any]
+    versions: dict[str, str]
+    env: dict[str, str]
+    notes: list[str]
+    unsupported: list[str]
+
+
+STARTUP_PARTS = ("import", "setup", "rendezvous", "model_sync", "nccl", "compile", "first_batch", "warmup")
+CUDA_STARTUP_PARTS = ("driver", "context", "module_loading", "allocations")
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """What to run in a rank. Its place in the job comes from torchrun's environment variables."""
+
+    script: str  # a path, or a module's name where `module` is set
+    spool: str  # a node-local folder, shared by the ranks of one trial on this node
+    args: list[str] = field(default_factory=list)  # final: `args.*` settings are already in here
+    module: bool = False
+    steps: int | None = None
+    warmup: int | None = None
+    settings: Settings = field(default_factory=dict)
+    profile: bool = False
+    preloaded_import_ns: int = 0  # what importing torch cost the parent that this rank was forked from
+
+
+def default_warmup(steps: int | None) -> int:
+    """Five steps, or fewer where that would be more than half of a short trial."""
+    return 5 if steps is None else min(5, steps // 2)

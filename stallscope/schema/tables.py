@@ -1,0 +1,91 @@
+"""The Parquet tables of a trial. Every column may be null, which means that it was not measured."""
+
+from typing import NamedTuple
+
+
+class Column(NamedTuple):
+    name: str
+    meaning: str
+    type: str = "int64"
+
+
+_RANK = Column("rank", "The global rank.", "int32")
+_STEP = Column("step", "The step's number on this rank, from 0, warm-up included.", "int32")
+
+# They do not overlap, and what they leave of `step_ns` is unexplained. On a GPU they are on the device's timeline.
+STEP_PARTS = (
+    Column("data_ns", "Waiting for batches. The `batches` table says why."),
+    Column("forward_ns", "The forward pass, with the loss and other tensor work before the optimizer."),
+    Column("backward_ns", "The backward pass, without the wait for gradients."),
+    Column("optimizer_ns", "The optimizer."),
+    Column("comm_ns", "In collectives and not hidden behind compute: transfer, and waiting for other ranks."),
+    Column("runq_ns", "Ready to run with no core free, outside `data_ns` and `comm_ns`."),
+    Column("read_ns", "Blocked on reading storage, outside `data_ns`."),
+    Column("checkpoint_ns", "Writing files: `torch.save`, `fsync` and other large writes."),
+    Column("gc_ns", "Python's garbage collector."),
+    Column("host_ns", "Other Python in the loop, on a core. On a GPU: the device idle between launches."),
+    Column("blocked_ns", "Other Python in the loop, blocked with no evidence of storage: a logger, a lock, a sleep."),
+    Column("h2d_ns", "Host-to-device copies not hidden behind compute."),
+    Column("cuda_context_ns", "Creating contexts, loading modules, and driver allocations."),
+)
+
+STEPS = (
+    _RANK,
+    _STEP,
+    Column("warmup", "Whether the step is warm-up, which is budgeted with start-up.", "bool"),
+    Column("start_ns", "When the step began: Unix time on this host's clock. Never compared between hosts."),
+    Column("step_ns", "The step's length, without `validation_ns`."),
+    Column("validation_ns", "Validation passes that fell inside this step."),
+    Column("samples", "Samples that this rank trained on in this step."),
+    Column("write_bytes", "Bytes written during `checkpoint_ns`."),
+    Column("read_bytes", "Bytes read from storage during `read_ns`."),
+    *STEP_PARTS,
+)
+
+COLLECTIVES = (
+    _RANK,
+    _STEP,
+    Column("group", "The process group. With `seq` it identifies one collective on all its ranks.", "string"),
+    Column("seq", "The collective's number within its group."),
+    Column("kind", "`gradients` (all of DDP's buckets in one backward), `buffers`, `all_reduce`, and so on.", "string"),
+    Column("group_size", "Ranks in the group.", "int32"),
+    Column("payload_bytes", "The size of the message."),
+    Column("start_ns", "When the wait began, on the clock of the step's `start_ns`."),
+    Column("lead_ns", "This rank's own time since its previous collective ended."),
+    Column("exposed_ns", "How long the step waited for it. A step's rows add up to its `comm_ns`."),
+    Column("runq_ns", "Run-queue delay of the waiting thread and the communication threads during the wait."),
+)
+
+BATCHES = (
+    _RANK,
+    _STEP,
+    Column("loader", "Which loader, as an index into the rank's `loaders`.", "int32"),
+    Column(
+        "worker", "The worker that made the batch; -1: the rank itself; -2: no batch, workers start or stop.", "int32"
+    ),
+    Column("start_ns", "When the rank asked for the batch, on the clock of the step's `start_ns`."),
+    Column("wait_ns", "How long the rank waited for it."),
+    Column("wait_runq_ns", "The rank's own run-queue delay during that wait."),
+    Column("first", "Whether this is its worker's first batch of an epoch.", "bool"),
+    Column("fetch_start_ns", "When the making of the batch began, on the same clock."),
+    Column("fetch_cpu_ns", "Making the batch: on a core."),
+    Column("fetch_runq_ns", "Making the batch: ready to run with no core free."),
+    Column("fetch_storage_ns", "Making the batch: blocked, with reads from storage or major page faults."),
+    Column("fetch_blocked_ns", "Making the batch: blocked, with no evidence of why."),
+    Column("read_bytes", "Bytes read from storage, not from the page cache, for this batch."),
+    Column("major_faults", "Page faults that went to storage: reads of memory-mapped files, or swap."),
+    Column("batch_bytes", "The size of the batch's tensors."),
+)
+
+SAMPLES = (
+    Column("host", "The host's name.", "string"),
+    Column("time_ns", "Unix time on this host's clock."),
+    Column("metric", "What was sampled.", "string"),
+    Column("name", "Which interface, disk or rank; empty for the whole node.", "string"),
+    Column("value", "The reading. Counters are cumulative.", "float64"),
+)
+
+TABLES = {"steps": STEPS, "collectives": COLLECTIVES, "batches": BATCHES, "samples": SAMPLES}
+
+OWN_PROCESS = -1
+NO_BATCH = -2

@@ -1,0 +1,1 @@
+"""The run folder on disk: its paths, and reading and writing its files."""

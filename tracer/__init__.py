@@ -1,0 +1,1 @@
+"""Runs inside the training process: probes, overrides and the recorder."""

@@ -1,0 +1,1 @@
+"""Ordinary torchrun scripts and hardware probes. They import nothing from stallscope."""
