@@ -60,9 +60,7 @@ BATCHES = (
     _RANK,
     _STEP,
     Column("loader", "Which loader, as an index into the rank's `loaders`.", "int32"),
-    Column(
-        "worker", "The worker that made the batch; -1: the rank itself; -2: no batch, workers start or stop.", "int32"
-    ),
+    Column("worker", "The worker that made the batch. -1: the rank itself. -2: no batch, a start or stop.", "int32"),
     Column("start_ns", "When the rank asked for the batch, on the clock of the step's `start_ns`."),
     Column("wait_ns", "How long the rank waited for it."),
     Column("wait_runq_ns", "The rank's own run-queue delay during that wait."),
