@@ -61,7 +61,7 @@ def build_model(width: int = 32, classes: int = 10) -> nn.Module:
 
 
 def main() -> None:
-    parser = training.options(__doc__, batch_size=16, samples=SAMPLES, lr=0.03)
+    parser = training.options(__doc__, batch_size=8, samples=SAMPLES, lr=0.02)
     images.add_options(parser, SIDE)
     parser.add_argument("--width", type=training.positive, default=32, help="channels of the first convolution")
     args = parser.parse_args()

@@ -81,7 +81,7 @@ def build_model(width: int = 128, layers: int = 2, seq_len: int = SEQ_LEN, vocab
 
 
 def main() -> None:
-    parser = training.options(__doc__, batch_size=8, samples=SAMPLES, lr=0.001)
+    parser = training.options(__doc__, batch_size=4, samples=SAMPLES, lr=0.001)
     parser.add_argument("--width", type=training.positive, default=128, help=f"embedding size, a multiple of {HEADS}")
     parser.add_argument("--layers", type=training.positive, default=2, help="transformer blocks")
     parser.add_argument("--seq-len", type=training.positive, default=SEQ_LEN, help="tokens in a sample")
