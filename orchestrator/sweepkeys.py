@@ -1,0 +1,76 @@
+"""The top-level keys of a sweep file, apart from `base` and `vary`."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from stallscope.errors import InputError
+from stallscope.settings.kinds import Kind, choice, count
+from stallscope.units import parse_duration
+
+from .plan import MAX_TRIALS, WORKLOADS
+
+DEFAULT_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Key:
+    kind: Kind
+    meaning: str
+
+
+def _path(text: str) -> str:
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path")
+    return os.path.expanduser(text)
+
+
+def _module(text: str) -> str:
+    if not all(part.isidentifier() for part in text.split(".")) or text.endswith(".py"):
+        raise InputError(f"{text!r} is not a module's name, such as package.train. For a file, use script")
+    return text
+
+
+def _word(text: str) -> str:
+    """One argument, with `~` expanded as a shell would, and after `--flag=` too."""
+    if "\0" in text:
+        raise InputError(f"{text!r} holds a NUL character")
+    if re.match(r"[\u2013\u2014]\w|[\u2018\u201c]", text):
+        raise InputError(f"{text!r} starts with a word processor's dash or quote: type it again in plain characters")
+    flag, value = re.match(r"(-[^=\s]*=|)(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+    return flag + os.path.expanduser(value)
+
+
+def _timeout(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise InputError(f"{text!r} gives a trial no time: leave timeout out for no limit")
+    return seconds
+
+
+_STRING = {"type": "string"}
+_WORDS = {"type": ["string", "array"], "items": {"type": ["string", "number", "boolean"]}}
+
+KEYS = {
+    "script": Key(Kind("a path", _path, _STRING), "The training script, relative to the sweep file."),
+    "workload": Key(choice(*WORKLOADS), "A built-in script, in place of `script`. It gets `data` as its `--data`."),
+    "module": Key(Kind("a name", _module, _STRING), "A module to run as with `python -m`, in place of `script`."),
+    "args": Key(Kind("a list, or one string", _word, _WORDS), "The script's arguments."),
+    "data": Key(Kind("a path, or a list", _path, _WORDS), "The data set's files and folders, for `storage.cache`."),
+    "steps": Key(count(1, 10**9), "Stops every rank after this many steps, warm-up included. Default: no limit."),
+    "warmup": Key(count(0, 10**9), "Steps that are set apart as start-up. Default: 5, and at most half of `steps`."),
+    "repeats": Key(count(1, MAX_TRIALS), f"Trials of each config. Default: {DEFAULT_REPEATS}."),
+    "seed": Key(count(0, 2**32 - 1), "Seeds the order of the trials, not the script. Default: 0."),
+    "timeout": Key(
+        Kind("a duration", _timeout, {"type": ["string", "number"], "examples": ["90s", "10min"]}),
+        "Fails a trial that takes longer.",
+    ),
+    "parallel": Key(count(1, 1024), "Trials that run side by side, on different nodes. Default: 1."),
+    "design": Key(
+        choice("grid", "one-at-a-time"),
+        "`grid`, the default, runs every combination. `one-at-a-time` changes one setting of the baseline.",
+    ),
+}
+SECTIONS = {
+    "base": "Settings that hold for every config.",
+    "vary": "Settings to compare, each with its values. The first value of each is the baseline.",
+}

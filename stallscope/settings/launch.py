@@ -1,0 +1,74 @@
+"""The settings that a process is started with: its arguments and its environment."""
+
+import re
+
+from stallscope.schema import Settings, Value
+from stallscope.settings.kinds import TRUTH
+from stallscope.settings.parse import as_text, lookup
+
+
+def environment(settings: Settings) -> dict[str, str]:
+    """The environment variables that carry these settings."""
+    variables = {}
+    for key, value in settings.items():
+        if key.startswith("env."):
+            variables[key.removeprefix("env.")] = as_text(value)
+        for name in lookup(key).variables:
+            variables[name] = _spelled_for(name, value)
+    return variables
+
+
+def _spelled_for(name: str, value: Value) -> str:
+    if name.endswith("_DISABLE"):
+        return "0" if value else "1"
+    if name == "NCCL_SOCKET_IFNAME":
+        return f"={value}"  # a bare name is a prefix, so eth1 would match eth10
+    if name == "NCCL_ALGO":
+        return f"allreduce:{value}"  # DDP also broadcasts, and that has no algorithm but Ring
+    return str(value)
+
+
+def script_args(args: list[str], settings: Settings) -> list[str]:
+    """The script's arguments with each `args.*` setting in place of its flag, or added at the end of the flags."""
+    end = args.index("--") if "--" in args else len(args)
+    words = args[:end]
+    for key, value in settings.items():
+        if key.startswith("args."):
+            words = _with_flag(words, key.removeprefix("args."), value)
+    return words + args[end:]
+
+
+def _with_flag(words: list[str], name: str, value: Value) -> list[str]:
+    spellings = (name,) if name.startswith("-") else (f"--{name}", f"-{name}")
+    result: list[str] = []
+    found = False
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
+        flag, equals, _ = word.partition("=")
+        if equals and flag in (*spellings, name):  # the bare name is Hydra's form
+            result.append(f"{flag}={as_text(value)}")
+        elif flag not in spellings:
+            result.append(word)
+            continue
+        elif rest and _is_value_of(rest[0], value):
+            rest.pop(0)
+            result += _flag_words(flag, as_text(value))
+        else:
+            result += _flag_words(flag, value)
+        found = True
+    return result if found else result + _flag_words(spellings[0], value)
+
+
+def _is_value_of(word: str, value: Value) -> bool:
+    """Whether the word after a flag is that flag's old value, and not the next argument."""
+    if isinstance(value, bool):
+        return word.lower() in TRUTH
+    return not re.match(r"-+[^\d.]", word)
+
+
+def _flag_words(flag: str, value: Value) -> list[str]:
+    if isinstance(value, bool):
+        return [flag] if value else []
+    text = as_text(value)
+    return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
