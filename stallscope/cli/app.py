@@ -2,6 +2,8 @@
 
 import typer
 
+from .import_traces import import_traces
+
 app = typer.Typer(
     help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
     no_args_is_help=True,
@@ -16,3 +18,6 @@ app = typer.Typer(
 def trace() -> None:
     """Trace a script under your own launcher, without Ray: torchrun ... -m stallscope trace --help."""
     # Listed for the help text. `__main__` hands this command to the tracer before typer loads.
+
+
+app.command("import")(import_traces)

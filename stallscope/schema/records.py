@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 from stallscope.schema import Settings, Value
+from stallscope.schema.gpu import GpuRecord
 
 
 class ConfigRecord(TypedDict):
@@ -75,7 +76,8 @@ class RankRecord(TypedDict, total=False):
     loaders: list[dict[str, Any]]
     models: list[dict[str, Any]]
     cpu: dict[str, Any]
-    gpu: dict[str, Any]
+    gpu: GpuRecord
+    traces: list[str]  # the files that an imported rank came from
     versions: dict[str, str]
     env: dict[str, str]
     notes: list[str]

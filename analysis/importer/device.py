@@ -1,0 +1,60 @@
+"""The work on a trace's GPU, joined to the host calls that launched it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .roles import DEVICE, Role
+from .spans import Spans, Times
+from .trace import Trace, spans_of
+
+BEFORE_THE_TRACE = -1
+
+
+@dataclass(frozen=True)
+class DeviceWork:
+    events: np.ndarray
+    launched: Times  # when the host launched each event
+    index: Any = None
+    other_devices: int = 0
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def where(self, keep: np.ndarray) -> "DeviceWork":
+        return DeviceWork(self.events[keep], self.launched[keep], self.index)
+
+    def having(self, *roles: Role) -> "DeviceWork":
+        return self.where(np.isin(self.events["role"], roles))
+
+    def spans(self, *roles: Role) -> Spans:
+        return spans_of(self.having(*roles).events if roles else self.events)
+
+
+def device_work(trace: Trace) -> DeviceWork:
+    """The work of the busiest GPU, where one process drives several."""
+    events = trace.select(*DEVICE)
+    busy: Counter[Any] = Counter()
+    by_lane = np.bincount(events["lane"], events["end"] - events["start"] + 1)
+    for lane in np.flatnonzero(by_lane):
+        busy[trace.lanes[lane][0]] += by_lane[lane]
+    if not busy:
+        return DeviceWork(events, events["start"])
+    index = busy.most_common(1)[0][0]
+    events = events[np.isin(events["lane"], [i for i, lane in enumerate(trace.lanes) if lane[0] == index])]
+    return DeviceWork(events, _launch_times(trace, events), index, len(busy) - 1)
+
+
+def _launch_times(trace: Trace, events: np.ndarray) -> Times:
+    """Correlation ids rise with time, so work whose launch is missing is placed by its neighbours' launches."""
+    calls = trace.select(Role.LAUNCH, Role.COPY_CALL)
+    calls = calls[calls["correlation"] >= 0]
+    if not len(calls):
+        return events["start"]
+    calls = calls[np.argsort(calls["correlation"], kind="stable")]
+    ids = events["correlation"]
+    previous = np.searchsorted(calls["correlation"], ids, "right") - 1
+    launched = np.where(previous >= 0, calls["start"][previous], BEFORE_THE_TRACE)
+    return np.where((ids < 0) | (ids > calls["correlation"][-1]), events["start"], launched)

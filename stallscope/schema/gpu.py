@@ -1,0 +1,52 @@
+"""The `gpu` object of a rank's record. A key that is absent was not measured."""
+
+from typing import Any, TypedDict
+
+
+class Tally(TypedDict, total=False):
+    count: int
+    time_ns: int
+
+
+class Copies(Tally, total=False):
+    bytes: int
+    hidden_ns: int  # of `time_ns`, how much ran while the GPU was computing
+    non_blocking: int  # how many of them the host did not ask to wait for
+
+
+class Context(TypedDict):
+    """A CUDA context that the rank did not need."""
+
+    index: int | None  # as the rank numbers its GPUs; null for a GPU that it cannot see
+    bytes: int | None
+
+
+class GpuRecord(TypedDict, total=False):
+    """Counts and times are totals over `steps` measured steps, or over the whole trace where that is 0."""
+
+    name: str
+    index: int
+    uuid: str
+    memory_bytes: int
+    steps: int
+    # span (first kernel to last), busy, idle, compute, communication, exposed_communication, exposed_copies, profiler
+    activity_ns: dict[str, int]
+    kernels: Tally
+    collectives: Tally
+    longest_collective: dict[str, Any]  # kind, time_ns, elements, payload_bytes
+    copies: dict[str, Copies]  # h2d_pinned, h2d_pageable, h2d (the trace does not say which), d2h, d2d
+    syncs: dict[str, Tally]  # read_back, blocking_copy, stream, event, device
+    syncs_after_copy: int  # non-blocking copies that were followed by a sync before any other work
+    allocations: Tally  # driver allocations and frees
+    allocation_retries: int  # times that the allocator emptied its cache to satisfy a request
+    module_loads: Tally
+    context_bytes: int  # the process's GPU memory outside the allocator
+    context_source: str  # `process`, or `device` where NVML could only give the whole GPU's change
+    reserved_bytes: int  # the allocator's peak
+    pinned_bytes: int
+    stray_contexts: list[Context]
+    worker_contexts: list[Context]
+    other_processes: int  # on this GPU, outside the rank and its workers
+    module_loading: str  # LAZY or EAGER, where the environment says
+    compiled_for_gpu: bool  # false: torch has no binary for this GPU, and compiles PTX at start
+    transports: list[str]  # what NCCL connected with, such as NET/Socket or P2P/CUMEM
