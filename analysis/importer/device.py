@@ -11,6 +11,7 @@ from .spans import Spans, Times
 from .trace import Trace, spans_of
 
 BEFORE_THE_TRACE = -1
+_LAUNCH_LATENCY_NS = 2_000_000  # with room for the two clocks to disagree
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ def _launch_times(trace: Trace, events: np.ndarray) -> Times:
         return events["start"]
     calls = calls[np.argsort(calls["correlation"], kind="stable")]
     ids = events["correlation"]
-    previous = np.searchsorted(calls["correlation"], ids, "right") - 1
-    launched = np.where(previous >= 0, calls["start"][previous], BEFORE_THE_TRACE)
+    call = calls[np.minimum(np.searchsorted(calls["correlation"], ids), len(calls) - 1)]  # its own, or the next
+    launched = np.where(call["correlation"] == ids, call["start"], np.minimum(call["start"], events["start"]))
+    launched = np.where(ids < calls["correlation"][0], BEFORE_THE_TRACE, launched)
     return np.where((ids < 0) | (ids > calls["correlation"][-1]), events["start"], launched)
+
+
+def unseen_work(trace: Trace, work: DeviceWork) -> Spans:
+    """Where the GPU shows nothing although launched work is waiting, or the host is waiting for it.
+
+    It is busy with something that the trace lacks: lost events, or another process.
+    """
+    queued = Spans.of(np.maximum(work.launched, 0), work.events["start"])
+    gaps = (queued | trace.spans(Role.SYNC)) - work.spans() - trace.spans(Role.HOST_COLLECTIVE)
+    long = gaps.ends - gaps.starts > _LAUNCH_LATENCY_NS
+    return Spans(gaps.starts[long], gaps.ends[long])

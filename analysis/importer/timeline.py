@@ -5,13 +5,14 @@ from operator import or_
 
 import numpy as np
 
-from .device import DeviceWork
+from .device import DeviceWork, unseen_work
 from .roles import COMPUTE, H2D, OPS, Role
 from .spans import Spans
 from .trace import Trace, having, spans_of
 
 _DISPATCH_NS = 250_000  # a shorter gap between two operators is Python calling the next
 _PROFILER = "profiler"  # its own cost is no part of the job, and stays unexplained
+UNSEEN = "unseen"  # so does work that the trace lacks
 
 
 def collectives_unseen(trace: Trace, work: DeviceWork) -> bool:
@@ -21,7 +22,7 @@ def collectives_unseen(trace: Trace, work: DeviceWork) -> bool:
 
 
 def step_parts(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> dict[str, Spans]:
-    """Columns of the `steps` table, as sets that do not overlap. A part that was not measured is left out."""
+    """Columns of the `steps` table and UNSEEN, as sets that do not overlap. What was not measured is left out."""
     claims = _device_claims(trace, work, driver) if len(work) else _host_claims(trace, driver)
     free = Spans.between(0, int(trace.events["end"].max()))
     parts: dict[str, Spans] = {}
@@ -54,6 +55,7 @@ def _device_claims(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> 
         ("host_ns", work.spans(Role.D2H)),
         (_PROFILER, trace.spans(Role.PROFILER)),
         ("cuda_context_ns", _on_training_threads(trace, reduce(or_, driver.values()))),
+        (UNSEEN, unseen_work(trace, work)),
         ("gc_ns", trace.spans(Role.GC)),
         ("data_ns", _loading(trace)),
         ("comm_ns", _waiting_for_host_collectives(trace)),

@@ -17,7 +17,7 @@ from .driver import driver_time
 from .roles import DEVICE, Role
 from .spans import NOTHING, Spans
 from .steps import Steps, find_steps
-from .timeline import collectives_unseen, step_parts
+from .timeline import UNSEEN, collectives_unseen, step_parts
 from .trace import Trace, read_trace, whole
 
 MAX_RANKS = 1_000_000
@@ -51,6 +51,7 @@ def read_window(path: Path) -> Window:
     steps = find_steps(trace, work)
     driver = driver_time(trace, work)
     parts = step_parts(trace, work, driver)
+    unseen = (parts.pop(UNSEEN, NOTHING) & steps.spans()).total() / max(steps.spans().total(), 1)
     columns = {name: spans.within(steps.starts, steps.ends) for name, spans in parts.items()}
     distributed = trace.header.distributed or {}
     rank, world_size = _place(path, distributed)
@@ -69,7 +70,7 @@ def read_window(path: Path) -> Window:
         collectives=find_collectives(trace, work, steps, parts.get("comm_ns", NOTHING)),
         startup_ns=_startup(trace, steps, driver),
         gpu=describe_gpu(trace, work, steps) if len(work) else None,
-        notes=_notes(trace, work, steps),
+        notes=_notes(trace, work, steps, unseen),
         unsupported=_unsupported(trace, work),
     )
 
@@ -95,7 +96,7 @@ def _startup(trace: Trace, steps: Steps, driver: dict[str, Spans]) -> dict[str, 
     return {"setup": rest, **{name: time or None for name, time in parts.items()}}
 
 
-def _notes(trace: Trace, work: DeviceWork, steps: Steps) -> list[str]:
+def _notes(trace: Trace, work: DeviceWork, steps: Steps, unseen: float) -> list[str]:
     notes = []
     if not len(steps):
         notes.append(
@@ -108,6 +109,11 @@ def _notes(trace: Trace, work: DeviceWork, steps: Steps) -> list[str]:
         notes.append("A marked step launched no work on the GPU. It is kept, and lowers the mean step.")
     if (work.launched == BEFORE_THE_TRACE).any():
         notes.append("GPU work that was launched before the trace began is left out.")
+    if unseen > 0.02:
+        notes.append(
+            "For part of each step the GPU shows no work although launched work is waiting. The trace has lost "
+            "events, or another process was using the GPU. That time is left unexplained."
+        )
     if work.other_devices:
         notes.append(f"The process used {work.other_devices + 1} GPUs. The budget follows the busiest, {work.index}.")
     if len(steps) and not len(trace.select(Role.LOADER)):
