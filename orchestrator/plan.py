@@ -31,6 +31,7 @@ class PlannedTrial:
 
 @dataclass(frozen=True)
 class Plan:
+    name: str  # for the run folder
     script: str  # a path, absolute or from `workdir`; a module's name where `module` is set
     module: bool
     args: list[str]  # before any `args.*` setting
@@ -39,9 +40,9 @@ class Plan:
     warmup: int
     repeats: int
     seed: int
-    timeout_s: float | None
+    timeout_s: float | None  # with no finished step
     workdir: str
-    configs: list[ConfigRecord]  # the first is the baseline; each has `nodes` and `ranks_per_node`
+    configs: list[ConfigRecord]  # the first is the baseline; one with no `ranks_per_node` takes the GPUs, or 1
     trials: list[PlannedTrial]  # in running order
     parallel: int = 1
     notes: list[str] = field(default_factory=list)
@@ -66,6 +67,7 @@ def make_plan(
     script: str | Path,
     configs: Iterable[Mapping[str, Value]] = ({},),
     *,
+    name: str | None = None,
     module: bool = False,
     args: Sequence[str] = (),
     data: Sequence[str | Path] = (),
@@ -78,9 +80,9 @@ def make_plan(
     workdir: str | Path = ".",
 ) -> Plan:
     """A plan for these settings. Ids follow their order, so a longer list keeps the ids of a shorter one."""
-    for name, number, least in (("steps", steps, 1), ("warmup", warmup, 0), ("repeats", repeats, 1)):
+    for key, number, least in (("steps", steps, 1), ("warmup", warmup, 0), ("repeats", repeats, 1)):
         if number is not None and number < least:
-            raise Conflict(name, f"{name} is {number}: it must be at least {least}")
+            raise Conflict(key, f"{key} is {number}: it must be at least {least}")
     if steps is not None and warmup is not None and warmup >= steps:
         raise Conflict("warmup", f"warmup {warmup} leaves none of the {steps} steps to measure: steps counts both")
     records, notes = _distinct(configs)
@@ -89,6 +91,7 @@ def make_plan(
         raise Conflict("storage.cache", "storage.cache needs to know the data set's files: give their paths as data")
     folder = os.path.abspath(workdir)
     return Plan(
+        name=name or (str(script) if module else Path(script).stem),
         script=str(script),
         module=module,
         args=list(args),
@@ -128,7 +131,7 @@ def _distinct(configs: Iterable[Mapping[str, Value]]) -> tuple[list[ConfigRecord
     given = 0
     for config in configs:
         settings, changes = normalise(parse_settings(config))
-        settings = {"nodes": 1, "ranks_per_node": 1, **settings}
+        settings = {"nodes": 1, **settings}
         found.setdefault(json.dumps(settings), settings)  # as JSON, true and 1 differ
         notes += changes
         given += 1
@@ -160,7 +163,7 @@ def describe(plan: Plan) -> str:
         ["command", shlex.join([*_program(plan), *plan.args])],
         ["data", shlex.join(_from_workdir(plan, path) for path in plan.data)],
         ["steps", f"{plan.steps or 'to the end of the script'}, of which {plan.warmup} warm up"],
-        ["timeout", f"{plan.timeout_s:g} s" if plan.timeout_s else ""],
+        ["timeout", f"{plan.timeout_s:g} s with no finished step" if plan.timeout_s else ""],
         ["parallel", f"{plan.parallel} trials at a time" if plan.parallel > 1 else ""],
         ["fixed", " ".join(f"{key}={columns[key][0]}" for key in keys if key not in varied)],
     ]

@@ -29,9 +29,7 @@ def read_plan(path: Path, overrides: Settings, local: bool) -> Plan:
     path = Path(os.path.expanduser(path))
     root = load(path)
     if root.pairs is None:
-        raise InputError(
-            f"{path}, line {root.line}: a sweep file is made of `key: value` lines, as in `script: train.py`"
-        )
+        raise InputError(f"{path}, line {root.line}: a sweep file has `key: value` lines, such as `script: train.py`")
     sweep = _Sweep(path)
     sweep.read(root)
     sweep.check_program()
@@ -180,6 +178,7 @@ class _Sweep:
         return make_plan(
             script,
             self._configs(overrides),
+            name=self.path.stem,
             module="module" in values,
             args=args,
             data=data,

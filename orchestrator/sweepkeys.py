@@ -43,7 +43,7 @@ def _word(text: str) -> str:
 
 def _timeout(text: str) -> float:
     if not (seconds := parse_duration(text)):
-        raise InputError(f"{text!r} gives a trial no time: leave timeout out for no limit")
+        raise InputError(f"{text!r} gives a trial no time: write a duration such as 10min")
     return seconds
 
 
@@ -62,7 +62,7 @@ KEYS = {
     "seed": Key(count(0, 2**32 - 1), "Seeds the order of the trials, not the script. Default: 0."),
     "timeout": Key(
         Kind("a duration", _timeout, {"type": ["string", "number"], "examples": ["90s", "10min"]}),
-        "Fails a trial that takes longer.",
+        "Fails a trial that goes this long without finishing a step.",
     ),
     "parallel": Key(count(1, 1024), "Trials that run side by side, on different nodes. Default: 1."),
     "design": Key(

@@ -128,9 +128,7 @@ def _allocator(text: str) -> str:
     options = "".join(text.split())
     if not re.fullmatch(r"\w+:(\[[^\]]*\]|[\w.]+)(,\w+:(\[[^\]]*\]|[\w.]+))*", options):
         raise InputError(f"{text!r} is not a list of allocator options such as 'expandable_segments:True'")
-    return re.sub(
-        r"(?i)(?<=:)(true|false)\b", lambda match: match[0].capitalize(), options
-    )  # torch reads no other case
+    return re.sub(r"(?i)(?<=:)(true|false)\b", lambda match: match[0].capitalize(), options)  # as torch spells it
 
 
 def _verbatim(text: str) -> Value:

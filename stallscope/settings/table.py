@@ -26,8 +26,10 @@ _NO_NCCL = "under gloo"
 _NO_BATCHES = "with no DataLoader, or a batch sampler that has no `batch_size`"
 
 _ROWS = (
-    Setting("nodes", count(1, 4096), "The number of nodes.", changes="mathematics"),
-    Setting("ranks_per_node", count(1, 1024), "The number of ranks on each node.", changes="mathematics"),
+    Setting("nodes", count(1, 4096), "The number of nodes. Default: 1.", changes="mathematics"),
+    Setting(
+        "ranks_per_node", count(1, 1024), "Ranks on each node. Default: one for each GPU, or 1.", changes="mathematics"
+    ),
     Setting(
         "batch.per_rank",
         count(1, 10**9),
