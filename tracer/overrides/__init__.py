@@ -1,0 +1,23 @@
+"""Makes a trial's settings hold in an unmodified script, and records what became of each.
+
+`process.prepare` runs before torch is imported and `install` after. Only what a setting names is patched.
+"""
+
+from stallscope.schema import Settings
+from stallscope.schema.records import Effect
+
+from .ledger import Ledger, finish
+
+__all__ = ["finish", "install"]
+
+
+def install(settings: Settings, effects: dict[str, Effect]) -> None:
+    if not settings:
+        return
+    from . import batches, copies, ddp, groups, loaders, synthetic, threads  # these import torch
+
+    ledger = Ledger(settings, effects)
+    for part in (threads, loaders, batches, synthetic, copies, ddp, groups):
+        if keys := part.keys(ledger):
+            with ledger.guard(*keys):
+                part.install(ledger)

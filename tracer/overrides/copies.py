@@ -1,0 +1,50 @@
+"""`memory.non_blocking`. Only copies to a GPU change: a non-blocking copy back would be read before it had landed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .ledger import Ledger
+
+_KEY = "memory.non_blocking"
+
+
+def keys(ledger: Ledger) -> list[str]:
+    return ledger.among(_KEY)
+
+
+def install(ledger: Ledger) -> None:
+    ledger.missed(_KEY, "nothing was copied to a GPU")
+    if torch.backends.cuda.is_built():  # `is_available` would start the driver ahead of the script
+        torch.Tensor.to = overridden(ledger, torch.Tensor.to, goes_to_gpu)  # type: ignore[method-assign]
+        torch.Tensor.cuda = overridden(ledger, torch.Tensor.cuda, lambda *_: True)  # type: ignore[method-assign]
+
+
+def goes_to_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether these arguments of `Tensor.to` name a GPU."""
+    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
+    if isinstance(target, torch.Tensor):
+        return target.is_cuda
+    return type(target) is int or (isinstance(target, str | torch.device) and str(target).startswith("cuda"))
+
+
+def overridden(ledger: Ledger, copy: Callable[..., Any], to_gpu: Callable[..., bool]) -> Callable[..., Any]:
+    wanted = ledger.get(_KEY)
+    seen = False
+
+    @functools.wraps(copy)
+    def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal seen
+        if type(self) is not torch.Tensor or not self.is_cpu or not to_gpu(args, kwargs):
+            return copy(self, *args, **kwargs)
+        if not seen:
+            seen = True
+            ledger.applied(_KEY)
+        place = next((place for place, arg in enumerate(args) if isinstance(arg, bool)), None)
+        if place is None:
+            return copy(self, *args, **{**kwargs, "non_blocking": wanted})
+        return copy(self, *args[:place], wanted, *args[place + 1 :], **kwargs)
+
+    return method

@@ -1,0 +1,130 @@
+"""The settings of DistributedDataParallel: its buckets, and what it sends."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from stallscope.units import parse_size
+
+from .ledger import Ledger
+
+_BUCKET_KEYS = ("network.bucket_size", "memory.gradient_as_bucket_view")
+_HOOK_KEYS = ("network.sync", "network.compression")
+_COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
+
+
+def keys(ledger: Ledger) -> list[str]:
+    return ledger.among(*_BUCKET_KEYS, *_HOOK_KEYS)
+
+
+def install(ledger: Ledger) -> None:
+    ledger.expect(keys(ledger), "the script made no DistributedDataParallel model")
+    construct = DistributedDataParallel.__init__
+    signature = inspect.signature(construct)
+    hooks = _Hooks(ledger) if ledger.among(*_HOOK_KEYS) else None
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        with ledger.guard(*_BUCKET_KEYS):
+            call = signature.bind(self, *args, **kwargs)
+            _set_buckets(ledger, call.arguments)
+            args, kwargs = call.args[1:], call.kwargs
+        construct(self, *args, **kwargs)
+        for key in _BUCKET_KEYS:
+            ledger.applied(key)
+        if hooks:
+            with ledger.guard(*_HOOK_KEYS):
+                hooks.attach(self)
+
+    DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign]
+
+
+def _set_buckets(ledger: Ledger, arguments: dict[str, Any]) -> None:
+    if "network.bucket_size" in ledger:
+        arguments["bucket_cap_mb"] = parse_size(ledger.get("network.bucket_size")) / 2**20
+        arguments.pop("bucket_cap_mb_list", None)
+    if "memory.gradient_as_bucket_view" in ledger:
+        arguments["gradient_as_bucket_view"] = ledger.get("memory.gradient_as_bucket_view")
+
+
+@dataclass
+class _Slot:
+    """A model takes one comm hook and never gives it up, so ours calls whatever is in here."""
+
+    hook: Callable[..., Any]
+    state: Any
+
+
+def _call_slot(slot: _Slot, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return slot.hook(slot.state, bucket)
+
+
+class _Hooks:
+    """Gives each model our comm hook, and hands its place over if the script brings its own.
+
+    Private names: `_comm_hooks` is the only record of a model's hook, `_check_comm_hook` keeps torch's own errors
+    for a bad one, and `_set_comm_hook_name` keeps DDP's log true.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._register = register = DistributedDataParallel.register_comm_hook
+        register_builtin = DistributedDataParallel._register_builtin_comm_hook
+
+        @functools.wraps(register)
+        def register_comm_hook(model: Any, state: object, hook: Callable[..., Any]) -> None:
+            if not self._hand_over(model, state, hook):
+                register(model, state, hook)
+
+        @functools.wraps(register_builtin)
+        def _register_builtin_comm_hook(model: Any, comm_hook_type: Any) -> None:
+            compresses = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+            hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
+            if not self._hand_over(model, model.process_group, hook):
+                register_builtin(model, comm_hook_type)
+
+        DistributedDataParallel.register_comm_hook = register_comm_hook  # type: ignore[assignment]
+        DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[assignment]
+
+    def attach(self, model: Any) -> None:
+        ledger = self._ledger
+        if model._comm_hooks:
+            self._give_way(model._comm_hooks[0][0])
+            return
+        if model.process_group.size() == 1:
+            ledger.expect(ledger.among(*_HOOK_KEYS), "one rank sends no gradients")
+            return
+        silent = ledger.get("network.sync") is False
+        if hook := debugging_hooks.noop_hook if silent else _COMPRESSORS.get(ledger.get("network.compression")):
+            group = None if model.process_group is dist.group.WORLD else model.process_group  # None can be pickled
+            self._register(model, _Slot(hook, group), _call_slot)
+            model.logger._set_comm_hook_name(hook.__qualname__)
+        for key in _HOOK_KEYS:
+            ledger.applied(key)
+        if silent:
+            ledger.missed("network.compression", "network.sync is false, so no gradients are sent")
+
+    def _hand_over(self, model: Any, state: object, hook: Callable[..., Any]) -> bool:
+        """False where the model has no hook of ours to replace."""
+        model._check_comm_hook(hook)
+        self._give_way(hook)
+        slot = next((slot for _, slot in model._comm_hooks if isinstance(slot, _Slot)), None)
+        if slot is None:
+            return False
+        slot.hook, slot.state = hook, state
+        model._comm_hooks[:] = [(hook, state)]
+        model.logger._set_comm_hook_name(hook.__qualname__)
+        return True
+
+    def _give_way(self, hook: Callable[..., Any]) -> None:
+        note = f"the script has a comm hook of its own, {hook.__qualname__}, and a model takes only one"
+        self._ledger.missed("network.compression", note)
+        if self._ledger.get("network.sync") is False:
+            self._ledger.missed("network.sync", note, True)

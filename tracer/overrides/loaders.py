@@ -1,0 +1,127 @@
+"""The settings of DataLoaders' workers and pinning.
+
+They are written into a loader once its own constructor has run, which covers subclasses and the loaders that
+Lightning and Accelerate rebuild, and again as it is iterated, in case the script has changed them since.
+"""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from stallscope.settings.combine import WORKER_KEYS
+
+from .ledger import Ledger
+
+NO_LOADER = "the script iterated over no DataLoader"
+
+
+def keys(ledger: Ledger) -> list[str]:
+    return ledger.among("loader.num_workers", *WORKER_KEYS, "memory.pin")
+
+
+def after_construction(adjust: Callable[[Any], None]) -> None:
+    construct = DataLoader.__init__
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        adjust(self)
+
+    DataLoader.__init__ = __init__  # type: ignore[method-assign]
+
+
+def set_workers(loader: Any, workers: int) -> None:
+    """Changes the number of workers, with the options that torch accepts only for some numbers."""
+    options = vars(loader)  # DataLoader.__setattr__ refuses some of these once the loader is built
+    if workers:
+        options.update(num_workers=workers, prefetch_factor=loader.prefetch_factor or 2)
+    else:
+        options.update(num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+        loader.multiprocessing_context = None
+
+
+def install(ledger: Ledger) -> None:
+    ledger.expect(keys(ledger), NO_LOADER)
+    iterate = DataLoader.__iter__
+    with_workers = False
+
+    def adjust(loader: Any) -> None:
+        with ledger.guard(*keys(ledger)):
+            _adjust_workers(ledger, loader)
+
+    @functools.wraps(iterate)
+    def __iter__(self: Any) -> Any:
+        nonlocal with_workers
+        adjust(self)
+        with ledger.guard(*keys(ledger)):
+            with_workers = with_workers or self.num_workers > 0
+            _record_workers(ledger, self, with_workers)
+            _pin(ledger, self)
+        if "memory.sharing_strategy" not in ledger or not self.num_workers:
+            return iterate(self)
+        own_init = self.worker_init_fn  # only borrowed: Lightning adds its seeding where it finds none
+        vars(self)["worker_init_fn"] = _SharingInit(ledger.get("memory.sharing_strategy"), own_init)
+        try:
+            return iterate(self)
+        finally:
+            vars(self)["worker_init_fn"] = own_init
+
+    after_construction(adjust)
+    DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
+
+
+def _adjust_workers(ledger: Ledger, loader: Any) -> None:
+    if ledger.get("loader.data") == "synthetic":
+        set_workers(loader, 0)
+    elif "loader.num_workers" in ledger:
+        set_workers(loader, ledger.get("loader.num_workers"))
+    if not loader.num_workers:
+        return
+    for option in ("prefetch_factor", "persistent_workers"):
+        vars(loader)[option] = ledger.get(f"loader.{option}", getattr(loader, option))
+    if "loader.start_method" in ledger:
+        loader.multiprocessing_context = multiprocessing.get_context(ledger.get("loader.start_method"))
+    if "memory.sharing_strategy" in ledger:
+        torch.multiprocessing.set_sharing_strategy(ledger.get("memory.sharing_strategy"))
+
+
+def _record_workers(ledger: Ledger, loader: Any, with_workers: bool) -> None:
+    if loader.num_workers != ledger.get("loader.num_workers"):
+        ledger.missed("loader.num_workers", "synthetic data needs no workers", loader.num_workers)
+    elif loader.num_workers > 1 and isinstance(loader.dataset, IterableDataset):
+        ledger.applied("loader.num_workers", "each worker repeats an IterableDataset unless it shards itself")
+    else:
+        ledger.applied("loader.num_workers")
+    for key in WORKER_KEYS:
+        if with_workers:
+            ledger.applied(key)
+        else:
+            ledger.missed(key, "no loader has workers")
+
+
+def _pin(ledger: Ledger, loader: Any) -> None:
+    if "memory.pin" not in ledger:
+        return
+    if torch.accelerator.is_available():
+        vars(loader)["pin_memory"] = ledger.get("memory.pin")
+        ledger.applied("memory.pin")
+    else:
+        ledger.missed("memory.pin", "there is no GPU to pin memory for", False)
+
+
+@dataclass
+class _SharingInit:
+    """The sender of a tensor chooses how it is shared, and a spawned worker does not inherit the choice."""
+
+    strategy: str
+    own_init: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if self.own_init is not None:
+            self.own_init(worker)
+        torch.multiprocessing.set_sharing_strategy(self.strategy)

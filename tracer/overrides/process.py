@@ -1,0 +1,108 @@
+"""The settings that hold for the whole process: its environment and its cores. Nothing here imports torch."""
+
+import contextlib
+import functools
+import os
+import socket
+import sys
+
+from stallscope.machine import allowed_cores, read_text
+from stallscope.schema import Settings
+from stallscope.schema.records import Effect
+from stallscope.settings import environment
+from stallscope.settings.kinds import core_list, core_numbers
+
+from .ledger import Ledger, launch_shape
+
+_FOR_NCCL = ("nccl.", "env.NCCL_", "env.TORCH_NCCL_")
+_FOR_GROUPS = (*_FOR_NCCL, "network.interface", "env.GLOO_")
+_FOR_CUDA = ("cuda.", "env.CUDA_MODULE_LOADING", "env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF")
+
+backends: set[str] = set()  # of the process groups that the script has made
+
+
+def prepare(settings: Settings, effects: dict[str, Effect]) -> None:
+    ledger = Ledger(settings, effects)
+    for key, actual in zip(("nodes", "ranks_per_node"), launch_shape(), strict=True):
+        if ledger.get(key) == actual:
+            ledger.applied(key)
+        else:
+            ledger.missed(key, f"the launcher decides this, and started {actual}", actual)
+    for key in ledger:
+        with ledger.guard(key):
+            if key.startswith("args."):
+                ledger.applied(key)
+            elif key == "cpu.affinity":
+                _set_affinity(ledger)
+            elif variables := environment({key: ledger.get(key)}):
+                _set_variables(ledger, key, variables)
+
+
+def depends_on_groups(key: str) -> bool:
+    return key.startswith(_FOR_GROUPS)
+
+
+def _set_variables(ledger: Ledger, key: str, variables: dict[str, str]) -> None:
+    if key == "network.interface" and ledger.get(key) not in (names := [name for _, name in socket.if_nameindex()]):
+        ledger.turn_off(key, f"{socket.gethostname()} has no interface {ledger.get(key)}, only {', '.join(names)}")
+        return
+    os.environ.update(variables)
+    if key != "cpu.threads":  # torch's own count decides that one
+        check = functools.partial(_check_variables, ledger, key, variables)
+        check()
+        ledger.at_finish(key, check)
+
+
+def _check_variables(ledger: Ledger, key: str, variables: dict[str, str]) -> None:
+    changed = [name for name, value in variables.items() if os.environ.get(name) != value]
+    cuda = sys.modules.get("torch.cuda")
+    cuda_used = cuda is not None and cuda.is_initialized()
+    if depends_on_groups(key) and not backends:
+        ledger.missed(key, "the script made no process group")
+    elif key.startswith(_FOR_NCCL) and not ("nccl" in backends and cuda_used):
+        ledger.missed(key, "NCCL was not used" + ": the backend is gloo" * ("gloo" in backends))
+    elif key.startswith("env.GLOO_") and "gloo" not in backends:
+        ledger.missed(key, "gloo was not used")
+    elif key.startswith(_FOR_CUDA) and not cuda_used:
+        ledger.missed(key, "CUDA was not used")
+    elif changed:
+        ledger.missed(key, f"{changed[0]} was overwritten after the trial had set it")
+    else:
+        ledger.applied(key)
+
+
+def _set_affinity(ledger: Ledger) -> None:
+    key, allowed = "cpu.affinity", allowed_cores()
+    if ledger.get(key) == "all":
+        cores = allowed
+    elif ledger.get(key) == "split":
+        cores = share_of(sorted(allowed, key=_place), int(os.environ.get("LOCAL_RANK") or 0), launch_shape()[1])
+    else:
+        cores = core_numbers(ledger.get(key))
+    if lacking := set(cores) - set(allowed):
+        ledger.turn_off(key, f"this node allows cores {core_list(allowed)}, and not {core_list(lacking)}")
+        return
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+    def check() -> None:
+        if (now := os.sched_getaffinity(os.getpid())) == set(cores):
+            ledger.applied(key, f"cores {core_list(cores)}")
+        else:
+            ledger.missed(key, f"the script moved itself to cores {core_list(now)}", core_list(now))
+
+    check()
+    ledger.at_finish(key, check)
+
+
+def share_of(cores: list[int], local_rank: int, ranks: int) -> list[int]:
+    """An equal run of the cores, so that no rank is made a straggler. More ranks than cores take turns."""
+    each = len(cores) // ranks
+    return cores[local_rank * each : (local_rank + 1) * each] or [cores[local_rank % len(cores)]]
+
+
+def _place(core: int) -> tuple[int, ...]:
+    """Sorts the threads of one physical core together, and the cores of one socket."""
+    folder = f"/sys/devices/system/cpu/cpu{core}/topology"
+    return *(int(read_text(f"{folder}/{name}") or 0) for name in ("physical_package_id", "core_id")), core

@@ -1,0 +1,35 @@
+"""`cpu.threads`."""
+
+import functools
+import os
+import threading
+
+import torch
+
+from .ledger import Ledger
+
+_KEY = "cpu.threads"
+
+
+def keys(ledger: Ledger) -> list[str]:
+    return ledger.among(_KEY)
+
+
+def install(ledger: Ledger) -> None:
+    wanted, rank_pid, set_num_threads = ledger.get(_KEY), os.getpid(), torch.set_num_threads
+    set_num_threads(wanted)
+
+    @functools.wraps(set_num_threads)
+    def overridden(count: int) -> None:
+        in_script = os.getpid() == rank_pid and threading.current_thread() is threading.main_thread()
+        set_num_threads(wanted if in_script else count)  # loader workers and the pinning thread ask for one
+
+    def check() -> None:
+        if (count := torch.get_num_threads()) == wanted:
+            ledger.applied(_KEY)
+        else:
+            ledger.missed(_KEY, f"a library changed the number of threads to {count}", count)
+
+    torch.set_num_threads = overridden  # type: ignore[assignment]
+    check()
+    ledger.at_finish(_KEY, check)
