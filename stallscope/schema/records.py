@@ -22,6 +22,7 @@ class RunRecord(TypedDict):
     args: list[str]
     configs: list[ConfigRecord]
     plan: NotRequired[dict[str, Any]]
+    execution: NotRequired[dict[str, Any]]  # script_sha256, fresh, profile: what a resume must not change
 
 
 class Failure(TypedDict):
@@ -49,6 +50,7 @@ class TrialRecord(TypedDict):
     ranks: int
     status: NotRequired[Literal["ok", "failed"]]
     failure: NotRequired[Failure]
+    hosts: NotRequired[list[str]]
     effective: NotRequired[dict[str, Effect]]
     cached_fraction: NotRequired[dict[str, float]]
     launch: NotRequired[Literal["fork", "fresh"]]
