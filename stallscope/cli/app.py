@@ -2,7 +2,11 @@
 
 import typer
 
+from .demo import demo
 from .import_traces import import_traces
+from .run import run
+from .running import THEN_THE_SCRIPTS_OWN
+from .sweep import sweep
 
 app = typer.Typer(
     help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
@@ -12,6 +16,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+app.command()(demo)
+app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
+app.command()(sweep)
 
 
 @app.command()

@@ -1,0 +1,29 @@
+"""stallscope demo"""
+
+import tempfile
+from pathlib import Path
+
+from stallscope.schema import Settings
+
+from . import running as options
+
+FAULTS: list[Settings] = [{}, {"network.bandwidth": "200Mbit"}, {"args.decode-rounds": 25}]
+
+
+def demo(out: options.Out = None) -> None:
+    """Train a small CNN on 2 CPU ranks three ways: as it is, over a slow link, and with heavy decoding."""
+    from stallscope.orchestrator.capacity import local_gpus
+    from stallscope.orchestrator.plan import make_plan, workload_script
+
+    base: Settings = {"ranks_per_node": 2, **({"env.CUDA_VISIBLE_DEVICES": ""} if local_gpus() else {})}
+    with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as folder:
+        plan = make_plan(
+            workload_script("digits"),
+            [base | fault for fault in FAULTS],
+            name="demo",
+            args=["--data", str(Path(folder, "digits")), "--generate", "--samples", "1024"],
+            steps=30,
+            repeats=options.REPEATS,
+            workdir=folder,
+        )
+        options.run_and_report(plan, out)

@@ -1,0 +1,96 @@
+"""The fork server: imports torch once, then forks a supervisor for each trial.
+
+It never touches CUDA and runs no tensor operation, because neither a context nor a thread pool survives a fork.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any
+
+from . import reap
+from .messages import Preloaded
+from .view import remove_scratch
+
+
+@contextlib.contextmanager
+def _variables_read() -> Iterator[set[str]]:
+    names: set[str] = set()
+    read = type(os.environ).__getitem__
+
+    def recording(environ: Any, name: Any) -> Any:
+        names.add(os.fsdecode(name))
+        return read(environ, name)
+
+    type(os.environ).__getitem__ = recording  # type: ignore[method-assign, assignment]
+    yield names
+    type(os.environ).__getitem__ = read  # type: ignore[method-assign]
+
+
+def _touched_cuda() -> bool:
+    """Initialising the driver opens this device. NVML does not."""
+    return any(os.path.realpath(f"/proc/self/fd/{fd}") == "/dev/nvidia-uvm" for fd in os.listdir("/proc/self/fd"))
+
+
+def _preload(modules: list[str]) -> Preloaded:
+    check = "PYTORCH_NVML_BASED_CUDA_CHECK"  # should an import ask `is_available()`, the driver stays untouched
+    own = check not in os.environ
+    os.environ.setdefault(check, "1")
+    with _variables_read() as variables:
+        start = time.perf_counter_ns()
+        for name in modules:
+            importlib.import_module(name)
+        import_ns = time.perf_counter_ns() - start
+    if own:
+        del os.environ[check]
+    importlib.import_module("stallscope.launcher.supervisor")
+    # Not gc.freeze(): a full collection must cost a rank what it costs under torchrun, where it walks torch's objects.
+    gc.collect()
+    loaded = frozenset(name.partition(".")[0] for name in sys.modules)
+    return Preloaded(import_ns, loaded, frozenset(variables), _touched_cuda())
+
+
+def _run_trial(actor: Connection, born_with: dict[str, str]) -> None:
+    from .supervisor import supervise
+
+    trial = Connection(recv_handle(actor))
+    if (supervisor := os.fork()) == 0:
+        try:
+            actor.close()
+            supervise(trial, born_with)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.waitpid(supervisor, 0)
+    reap.kill_descendants()  # only a supervisor that was killed leaves any
+    trial.close()
+
+
+def main(descriptor: str, scratch: str, *modules: str) -> None:
+    born_with = dict(os.environ)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT in all that it starts
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    reap.adopt_orphans()
+    actor = Connection(int(descriptor))
+    greeting = _preload(list(modules))
+    try:
+        actor.send(greeting)
+        while actor.recv():
+            _run_trial(actor, born_with)
+    except (EOFError, OSError):  # the actor is gone, and cannot clean up after itself
+        remove_scratch(Path(scratch))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

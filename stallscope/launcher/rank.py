@@ -1,0 +1,46 @@
+"""Turning a forked child into a rank that its script cannot tell from a new process."""
+
+import faulthandler
+import os
+import pickle
+import sys
+from typing import NoReturn
+
+from stallscope.tracer.rank import run_rank
+
+from .guard import Guard
+from .messages import STACK_SIGNAL, RankStart
+
+
+def become_rank(start: RankStart, born_with: dict[str, str]) -> NoReturn:
+    if start.fresh:
+        handover = os.memfd_create("rank", flags=0)  # in memory: the environment may hold secrets
+        os.write(handover, pickle.dumps(start))
+        os.lseek(handover, 0, os.SEEK_SET)
+        os.execve(sys.executable, [sys.executable, "-u", "-m", __name__, str(handover)], start.env)
+    # Only the difference is applied, so that what the imports put into the environment stays.
+    for name in born_with.keys() - start.env.keys():
+        os.environ.pop(name, None)
+    os.environ.update({name: value for name, value in start.env.items() if born_with.get(name) != value})
+    _reseed()
+    _run(start)
+
+
+def _reseed() -> None:
+    """New processes start from different seeds. Python's `random` sees to that itself."""
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _run(start: RankStart) -> NoReturn:
+    faulthandler.register(STACK_SIGNAL, os.open(start.stacks, os.O_WRONLY | os.O_CREAT), all_threads=True)
+    os.chdir(start.view.root + start.view.workdir)
+    Guard(start.view).install()
+    run_rank(start.spec)
+
+
+if __name__ == "__main__":
+    with open(int(sys.argv[1]), "rb") as file:
+        handed_over = pickle.load(file)
+    _run(handed_over)
