@@ -2,7 +2,9 @@
 
 import typer
 
+from . import jobs
 from .demo import demo
+from .doctor import doctor
 from .import_traces import import_traces
 from .run import run
 from .running import THEN_THE_SCRIPTS_OWN
@@ -20,6 +22,8 @@ app = typer.Typer(
 app.command()(demo)
 app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
 app.command()(sweep)
+app.add_typer(jobs.app, name="jobs")
+app.command()(doctor)
 
 
 @app.command()

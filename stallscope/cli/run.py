@@ -6,6 +6,7 @@ from stallscope.errors import InputError
 from stallscope.schema import Settings
 from stallscope.settings import parse_assignments
 
+from . import remote
 from . import running as options
 
 
@@ -26,27 +27,34 @@ def run(
     resume: options.Resume = False,
     fresh: options.Fresh = False,
     profile: options.Profile = False,
+    address: remote.Address = None,
+    cluster: remote.Cluster = None,
+    detach: remote.Detach = False,
+    wait: remote.Wait = None,
 ) -> None:
     """Run a training script as repeated trials of one config, and say where each step's time goes."""
     from stallscope.orchestrator.plan import describe, make_plan
 
+    target = remote.target_of(address, cluster, detach, wait)
     options.check_script(script, module)
     plan = make_plan(
         script,
         [settings_from(assignments, nodes, ranks_per_node)],
         module=module,
         args=args or [],
-        data=options.data_paths(data),
+        data=data or [] if target else options.data_paths(data),
         steps=steps,
         warmup=warmup,
         repeats=repeats,
         timeout_s=options.timeout_seconds(timeout),
         workdir=Path.cwd(),
     )
-    if dry_run:
+    if target:
+        remote.submit(target, plan, out, dry_run, detach, wait, resume=resume, fresh=fresh, profile=profile)
+    elif dry_run:
         print(describe(plan))
-        return
-    options.run_and_report(plan, out, resume=resume, fresh=fresh, profile=profile)
+    else:
+        options.run_and_report(plan, out, resume=resume, fresh=fresh, profile=profile)
 
 
 def settings_from(assignments: list[str] | None, nodes: int | None, ranks_per_node: int | None) -> Settings:

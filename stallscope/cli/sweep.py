@@ -8,6 +8,7 @@ import typer
 
 from stallscope.settings import parse_assignments
 
+from . import remote
 from . import running as options
 
 
@@ -20,13 +21,20 @@ def sweep(
     resume: options.Resume = False,
     fresh: options.Fresh = False,
     profile: options.Profile = False,
+    address: remote.Address = None,
+    cluster: remote.Cluster = None,
+    detach: remote.Detach = False,
+    wait: remote.Wait = None,
 ) -> None:
     """Run the configs of a sweep file as interleaved trials, and compare each with the baseline by cause."""
     from stallscope.orchestrator.plan import describe, plan_from_file
 
-    plan = plan_from_file(file, parse_assignments(assignments or []))
+    target = remote.target_of(address, cluster, detach, wait)
+    plan = plan_from_file(file, parse_assignments(assignments or []), local=target is None)
     plan = replace(plan, timeout_s=options.timeout_seconds(timeout) or plan.timeout_s)
-    if dry_run:
+    if target:
+        remote.submit(target, plan, out, dry_run, detach, wait, resume=resume, fresh=fresh, profile=profile)
+    elif dry_run:
         print(describe(plan))
-        return
-    options.run_and_report(plan, out, resume=resume, fresh=fresh, profile=profile)
+    else:
+        options.run_and_report(plan, out, resume=resume, fresh=fresh, profile=profile)

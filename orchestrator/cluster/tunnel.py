@@ -1,0 +1,69 @@
+"""An SSH tunnel to the dashboard, which listens only on the head's loopback."""
+
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stallscope.errors import StallscopeError
+
+from .launcherfile import Login
+
+DASHBOARD_PORT = 8265
+_OPEN = "stallscope-tunnel-open"
+_OPTIONS = {
+    # As in `ray up`, which has already sent the token this way: addresses of cloud nodes are reused with new keys.
+    "StrictHostKeyChecking": "no",
+    "UserKnownHostsFile": "/dev/null",
+    "LogLevel": "ERROR",
+    "BatchMode": "yes",
+    "ControlPath": "none",  # a shared master connection would keep the port open after we end
+    "ExitOnForwardFailure": "yes",
+    "ConnectTimeout": "15",
+    "ServerAliveInterval": "10",
+    "ServerAliveCountMax": "6",
+}
+
+
+def ssh_command(login: Login, port: int) -> list[str]:
+    options = dict(_OPTIONS)
+    if login.proxy_command:
+        options["ProxyCommand"] = login.proxy_command
+    return [
+        "ssh",
+        *(f"-o{name}={value}" for name, value in options.items()),
+        *(["-oIdentitiesOnly=yes", "-i", login.key] if login.key else []),
+        *("-T", "-L", f"127.0.0.1:{port}:127.0.0.1:{DASHBOARD_PORT}", "-l", login.user, "--", login.host),
+        f"echo {_OPEN}; cat",  # it ends when its input closes, so also when this process is killed
+    ]
+
+
+@contextmanager
+def tunnel(login: Login) -> Iterator[str]:
+    """Yields the dashboard's URL on this machine."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile("w+", errors="replace") as complaints:
+        try:
+            ssh = subprocess.Popen(
+                ssh_command(login, port),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=complaints,
+                start_new_session=True,  # after Ctrl-C the tunnel is still needed, to stop the job
+            )
+        except FileNotFoundError:
+            raise StallscopeError("--cluster needs the ssh program. Install an OpenSSH client.") from None
+        with ssh:
+            try:
+                if not any(_OPEN.encode() in line for line in ssh.stdout or ()):
+                    ssh.wait()
+                    complaints.seek(0)
+                    raise StallscopeError(
+                        f"cannot log in to {login.user}@{login.host}: {complaints.read().strip()}\n"
+                        "Check the cluster file's address, user and key. A key with a passphrase must be in ssh-agent."
+                    )
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                ssh.kill()

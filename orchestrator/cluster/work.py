@@ -1,0 +1,71 @@
+"""A sweep or a survey, in a process on one of the cluster's nodes."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stallscope.errors import InputError
+
+from ..capacity import nodes_needed, refusal
+from ..doctor.survey import every_node
+from ..driver import Session
+from ..progress import say
+from . import launcherfile
+from .bundle import REQUEST, unpack_plan
+
+DUE_NODES_S = 900  # a worker installs torch before it joins
+UNKNOWN_NODES_S = 15
+SURVEY_NODES_S = 20
+
+
+def _launched_from() -> dict[str, Any] | None:
+    """`ray up` leaves its file on the head. Of any other cluster, we cannot know how many nodes are to come."""
+    with suppress(InputError):
+        return launcherfile.read(Path.home() / "ray_bootstrap_config.yaml")
+    return None
+
+
+def await_nodes(session: Session, due: int | None, enough: Callable[[], bool], wait_s: float) -> None:
+    """Until there are enough, or all that are due have joined, or the time is up."""
+    deadline, seen = time.monotonic() + wait_s, None
+    while not enough() and time.monotonic() < deadline:
+        count = len(session.nodes())
+        if due is not None and count >= due:
+            return
+        if count != seen:
+            say(f"waiting up to {wait_s:g} s for nodes to join: {count}{f' of {due}' if due else ''} so far")
+            seen = count
+        time.sleep(0.5)
+
+
+def run_bundle(address: str, folder: Path, out: Path, runtime_env: dict[str, Any] | None = None) -> int:
+    request = json.loads((folder / REQUEST).read_bytes())
+    plan, config, wait_s = unpack_plan(request["plan"], folder), _launched_from(), request["wait_s"]
+    due = None
+    if wait_s is None and config:
+        due, listed = launcherfile.nodes_due(config), launcherfile.most_nodes(config)
+        wait_s = DUE_NODES_S
+        if listed and nodes_needed(plan) > listed:
+            say(f"note: the cluster's file lists {listed} machines")
+            wait_s = 0
+    with Session(address, runtime_env=runtime_env) as session:
+        wait_s = UNKNOWN_NODES_S if wait_s is None else wait_s
+        await_nodes(session, due, lambda: not refusal(session.nodes(), plan, embedded=False), wait_s)
+        outcome = session.run(plan, out, resume=request["resume"], fresh=request["fresh"], profile=request["profile"])
+    return outcome.exit_code
+
+
+def survey(
+    address: str, path: str | None, wait_s: float | None, runtime_env: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    config = _launched_from()
+    due = launcherfile.nodes_due(config) if config else None
+    if wait_s is None:
+        wait_s = SURVEY_NODES_S if due else 0
+    with Session(address, runtime_env=runtime_env) as session:
+        session.nodes()  # connects
+        await_nodes(session, due, lambda: False, wait_s)
+        return every_node(path, due or 1)
