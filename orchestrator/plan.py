@@ -7,6 +7,7 @@ import random
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ def check_trial_count(configs: int, repeats: int) -> None:
     if configs * repeats > MAX_TRIALS:
         raise Conflict(
             "vary" if configs > repeats else "repeats",
-            f"{configs} configs x {repeats} repeats is past the limit of {MAX_TRIALS} trials: "
+            f"{Decimal(configs):.7g} configs x {repeats} repeats is past the limit of {MAX_TRIALS} trials: "
             "vary less, repeat less, or use design: one-at-a-time",
         )
 
@@ -172,7 +173,7 @@ def describe(plan: Plan) -> str:
         f" = {_counted(len(plan.trials), 'trial')}",
         _aligned([fact for fact in facts if fact[1]]),
         _aligned([["config", *varied], *zip(names, *(columns[key] for key in varied), strict=True)]) if varied else "",
-        _aligned([[key, _meaning(key)] for key in keys if key not in ("nodes", "ranks_per_node")]),
+        _aligned([[key, lookup(key).meaning] for key in keys if key not in ("nodes", "ranks_per_node")]),
         "\n".join(f"note: {note}" for note in plan.notes),
         f"order (seed {plan.seed}): " + " ".join(trial.id for trial in plan.trials),
     ]
@@ -196,11 +197,6 @@ def _shown(settings: Settings, key: str) -> str:
     text = as_text(settings[key])
     looks_like_more = key.startswith("args.") and settings[key] in ("true", "false")
     return f"'{text}'" if looks_like_more else shlex.quote(text)
-
-
-def _meaning(key: str) -> str:
-    setting = lookup(key)
-    return setting.effect + (f" No effect {setting.no_effect}." if setting.no_effect else "")
 
 
 def _counted(number: int, noun: str) -> str:

@@ -159,7 +159,7 @@ class _Sweep:
             self.mistake(self.lines["script"], f"script: there is no file {script}. Paths start at the sweep file")
 
     def check_data(self) -> None:
-        if "workload" not in self.lines:  # a workload generates the data that it does not find
+        if "--generate" not in self.values.get("args", []) and "args.generate" not in self.lines:  # a workload's flag
             for path in map(self._path, self.values.get("data", [])):
                 if not os.path.exists(path):
                     self.mistake(self.lines["data"], f"data: there is nothing at {path}. Paths start at the sweep file")

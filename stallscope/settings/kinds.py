@@ -140,7 +140,7 @@ def _verbatim(text: str) -> Value:
     return text
 
 
-SWITCH = Kind("true, false", _switch, {"type": "boolean"})
+SWITCH = Kind("true, false", _switch, {"enum": [True, False, "yes", "no", "on", "off"]})
 BANDWIDTH = _text("a rate, or unlimited", _bandwidth, "unlimited", "1Gbit", "125MB/s")
 SIZE = _text("a size", _size, "1MiB", "25MiB")
 CACHE = _text("cold, warm, a percentage", _cache, "cold", "warm", "50%")

@@ -16,6 +16,10 @@ class Setting:
     changes: Literal["nothing", "random stream", "mathematics"] = "nothing"  # of the training, beyond rounding
     variables: tuple[str, ...] = ()  # the environment variables that carry it
 
+    @property
+    def meaning(self) -> str:
+        return self.effect + (f" No effect {self.no_effect}." if self.no_effect else "")
+
 
 _NO_LOADER = "with no DataLoader"
 _NO_WORKERS = "with no loader workers"

@@ -15,7 +15,7 @@ from stallscope.settings.combine import uncapped_transports
 from stallscope.units import parse_bandwidth
 
 from . import process
-from .ledger import Ledger, launch_shape
+from .ledger import Ledger, finish, launch_shape
 from .pacing import Pacer
 
 _BACKEND, _BANDWIDTH = "network.backend", "network.bandwidth"
@@ -43,6 +43,7 @@ def install(ledger: Ledger) -> None:
                 backends = set(re.findall(r":(\w+)", dist.get_backend_config(group)))
                 process.backends.update(backends)
                 cap.after_group(group.size(), backends)
+            finish()  # for a rank that is killed before its end
         return made
 
     distributed_c10d._new_process_group_helper = _new_process_group_helper
