@@ -1,0 +1,82 @@
+"""Matches collectives across ranks by group and sequence, and tells transfer from waiting. No clocks are compared."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .grid import NS_PER_MS, Grid
+from .trial import Columns
+
+# In these some ranks can return before others have arrived, so a short exposure does not show who came last.
+_ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")
+
+
+@dataclass(frozen=True)
+class Matched:
+    """One entry per rank and collective, inside the grid. Ranks and steps are positions in the grid."""
+
+    rank: np.ndarray
+    step: np.ndarray
+    kind: np.ndarray  # into `kinds`
+    kinds: np.ndarray
+    group_size: np.ndarray
+    payload_bytes: np.ndarray
+    exposed_ms: np.ndarray
+    last_rank: np.ndarray
+    waiting_ms: np.ndarray  # for `last_rank` to arrive
+    starved_ms: np.ndarray  # of the rest: the threads that move the data had no core
+
+    @property
+    def transfer_ms(self) -> np.ndarray:
+        return self.exposed_ms - self.waiting_ms - self.starved_ms
+
+
+def match(rows: Columns, grid: Grid) -> Matched:
+    cells = grid.cells(rows)
+    inside = cells >= 0
+    rank, step = np.divmod(cells[inside], len(grid.steps))
+
+    def column(name: str) -> np.ndarray:
+        return rows[name][inside] if name in rows else np.zeros(len(rank), np.int64)
+
+    exposed, lead = column("exposed_ns"), column("lead_ns")
+    which = _dense(column("seq") * len(rows["group_names"]) + column("group"))
+    last = _row_with_least(exposed, which)
+    if "lead_ns" in rows:
+        one_sided = np.isin(rows["kind_names"], _ONE_SIDED)[column("kind")]
+        if one_sided.any():
+            last = np.where(one_sided, _row_with_least(-lead, which), last)
+    waiting = np.maximum(exposed - exposed[last], 0)
+    if "lead_ns" in rows:  # a rank is late only by its own work: the rest is how unevenly the last collective ended
+        waiting = np.clip(lead[last] - lead, 0, waiting)
+
+    runq = column("runq_ns")
+    starved = np.minimum(runq[_row_with_least(-runq, which)], exposed - waiting)
+    return Matched(
+        rank=rank,
+        step=step,
+        kind=column("kind"),
+        kinds=rows["kind_names"],
+        group_size=column("group_size"),
+        payload_bytes=column("payload_bytes"),
+        exposed_ms=exposed / NS_PER_MS,
+        last_rank=rank[last],
+        waiting_ms=waiting / NS_PER_MS,
+        starved_ms=starved / NS_PER_MS,
+    )
+
+
+def _dense(keys: np.ndarray) -> np.ndarray:
+    if len(keys) and int(keys.max()) - int(keys.min()) <= 4 * len(keys):
+        return keys - keys.min()
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _row_with_least(values: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """For each row, the row of the same collective that has the least value."""
+    least = np.full(which.max(initial=0) + 1, np.iinfo(np.int64).max)
+    np.minimum.at(least, which, values)
+    winners = np.flatnonzero(values == least[which])
+    row = np.zeros(len(least), np.int64)
+    row[which[winners]] = winners
+    return row[which]

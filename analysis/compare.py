@@ -1,0 +1,90 @@
+"""Compares one config of a run with one of another run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from stallscope.errors import InputError
+from stallscope.schema import FORMAT
+
+from . import statistics
+from .budget import budget_of
+from .configs import config_entry, usable
+from .difference import change_between, difference
+from .trial import load_run
+from .trial_report import Entry, trial_entry
+
+Reader = Callable[[Entry], Iterable[object]]
+_HARDWARE = {
+    "cpu_model": "CPU",
+    "logical_cores": "number of cores",
+    "allowed_cores": "number of cores allowed",
+    "cpu_quota": "CPU quota",
+}
+
+
+class Side(NamedTuple):
+    config: Entry
+    trials: list[Entry]
+    source: str
+    warnings: list[str]
+
+
+def compare_runs(
+    base: Path | str, new: Path | str, base_config: str | None = None, new_config: str | None = None
+) -> Entry:
+    """Without a config's id, a run stands for its baseline."""
+    before, after = _side(Path(base), base_config, "--base-config"), _side(Path(new), new_config, "--new-config")
+    change = change_between(before.config, after.config, before.trials, after.trials)
+    return {
+        "format": FORMAT,
+        **difference(before.config, after.config, change, statistics.significant([change])[0]),
+        "base": {"path": str(base), **before.config},
+        "new": {"path": str(new), **after.config},
+        "warnings": [*before.warnings, *after.warnings, *_unlike(before, after)],
+    }
+
+
+def fails_gate(comparison: Entry, allowed_slowdown: float) -> bool:
+    """A slowdown past the limit fails, unless there are repeats and they cannot tell it from noise."""
+    return comparison["slowdown"] > allowed_slowdown and comparison["significant"] is not False
+
+
+def _side(path: Path, chosen: str | None, flag: str) -> Side:
+    run = load_run(path)
+    configs = {config["id"]: config for config in run.record["configs"]}
+    name = chosen or next(iter(configs), "")
+    if name not in configs:
+        raise InputError(f"{path} has no config {name!r}. Give {flag} one of: {', '.join(configs)}.")
+    trials = [trial_entry(trial, budget_of(trial)) for trial in run.trials if trial.record["config"] == name]
+    config = config_entry(configs[name], trials)
+    if not usable(trials):
+        raise InputError(f"{path} has no measured step to compare in config {name}. {config['verdict']['summary']}")
+    warnings = [f"{path}: {note}" for note in (*run.notes, *config["notes"])]
+    if chosen is None and len(configs) > 1:
+        warnings.append(f"{path} has {len(configs)} configs, and its baseline {name} was used. Choose with {flag}.")
+    if config["failed"]:
+        warnings.append(f"{path}: {config['failed']} of its {len(trials)} trials failed, and were left out.")
+    return Side(config, usable(trials), run.record["source"], warnings)
+
+
+def _unlike(before: Side, after: Side) -> Iterator[str]:
+    for what, read in _DESCRIPTIONS.items():
+        one, other = (
+            sorted({str(value) for trial in side.trials for value in read(trial)}) for side in (before, after)
+        )
+        if one and other and one != other:
+            yield f"The runs are unlike: the {what} was {', '.join(one)} and is {', '.join(other)}."
+    if (before.source == "import") != (after.source == "import"):
+        yield "The runs are unlike: one was recorded by torch.profiler, which slows a step and sees fewer causes."
+
+
+def _of_machines(key: str) -> Reader:
+    return lambda trial: [machine.get(key) for machine in trial["machines"]]
+
+
+_DESCRIPTIONS: dict[str, Reader] = {
+    **{name: _of_machines(key) for key, name in _HARDWARE.items()},
+    "machine's memory in GiB": lambda trial: [round((m.get("memory_bytes") or 0) / 2**30) for m in trial["machines"]],
+    "torch version": lambda trial: filter(None, [trial["versions"].get("torch")]),
+}

@@ -1,0 +1,20 @@
+"""Findings: a closed set of things worth knowing about a trial, each with its evidence and the next thing to try."""
+
+from . import cpu, host, inputs, memory, network, setup
+from .finding import KINDS, Evidence, Finding
+
+__all__ = ["KINDS", "Evidence", "Finding", "by_weight", "findings_of"]
+
+_TIMED_RULES = (inputs.find, cpu.find, network.find, host.find)
+_UNTIMED_RULES = (memory.find, setup.find)
+
+
+def findings_of(evidence: Evidence) -> list[Finding]:
+    found = [finding for rule in _UNTIMED_RULES for finding in rule(evidence)]
+    if timed := evidence.timed():
+        found += [finding for rule in _TIMED_RULES for finding in rule(timed)]
+    return by_weight(found)
+
+
+def by_weight(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding["at_stake_ms"] or 0))

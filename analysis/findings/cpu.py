@@ -1,0 +1,81 @@
+"""Why threads waited for a core."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stallscope.settings.kinds import core_list
+
+from .. import wording
+from .finding import Finding, TimedEvidence, finding
+
+_PARTS = ("runq", "loader_runq", "comm_runq")
+
+
+class Cores(NamedTuple):
+    """The cores of the most starved rank, and the ranks on its host that share them."""
+
+    host: str
+    affinity: list[int]
+    quota: float | None
+    ranks: int
+    threads: int
+
+    @property
+    def usable(self) -> float:
+        return min(len(self.affinity), self.quota or len(self.affinity))
+
+
+def cores_of(evidence: TimedEvidence) -> Cores | None:
+    budget, records = evidence.budget, evidence.trial.ranks
+    worst = records.get(int(budget.grid.ranks[budget.own_ms(*_PARTS).argmax()]), {})
+    if not (cpu := worst.get("cpu")):
+        return None
+    local = (record for record in records.values() if record.get("host") == worst["host"])
+    sharing = sum(not set(record.get("cpu", cpu)["affinity"]).isdisjoint(cpu["affinity"]) for record in local)
+    return Cores(worst["host"], cpu["affinity"], cpu["quota"], sharing, cpu["threads"])
+
+
+def find(evidence: TimedEvidence) -> Iterator[Finding]:
+    if evidence.notable(*_PARTS, share=0.05) and (cores := cores_of(evidence)):
+        yield evidence.costing(_explain(evidence, cores), *_PARTS)
+
+
+def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
+    machine = next((each for each in evidence.trial.machines if each["host"] == cores.host), {})
+    workers, allowed = evidence.workers, len(cores.affinity)
+    wanted = cores.ranks * (cores.threads + workers)
+    facts: dict[str, Any] = {
+        "cores_allowed": allowed,
+        "affinity": core_list(cores.affinity),
+        "cpu_quota": cores.quota,
+        "logical_cores": machine.get("logical_cores"),
+        "physical_cores": machine.get("physical_cores"),
+        "ranks_sharing": cores.ranks,
+        "threads_per_rank": cores.threads,
+        "workers_per_rank": workers,
+        "node_busy_cores": evidence.nodes.per_second("cpu_busy_s").get((cores.host, "")),
+    }
+    demand = f"{wording.counted(cores.ranks, 'rank')} with {wording.counted(cores.threads, 'thread')}"
+    demand += f" and {wording.counted(workers, 'worker')} each"
+    supply = f"a quota of {cores.quota:g} cores" if cores.usable < allowed else wording.counted(allowed, "core")
+    summary = f"{demand} on {supply}."
+    if cores.threads > 1 and cores.ranks * cores.threads > cores.usable:
+        threads = max(1, int(cores.usable // cores.ranks))
+        advice = f"Set OMP_NUM_THREADS={threads}, or call torch.set_num_threads({threads})."
+        return finding("too_many_threads", summary, advice, {"cpu.threads": threads}, **facts)
+    if cores.usable < min(allowed, wanted):
+        return finding("cpu_quota", summary, "Raise the container's or the scheduler's CPU limit.", **facts)
+    if allowed < min(wanted, facts["logical_cores"] or 0):
+        summary = f"{demand}, allowed on core {facts['affinity']} alone of {facts['logical_cores']}."
+        advice = (
+            "Ask the scheduler for more CPUs per task, or remove the pinning (taskset, OMP_PROC_BIND, KMP_AFFINITY)."
+        )
+        return finding("narrow_affinity", summary, advice, {"cpu.affinity": "all"}, **facts)
+    if wanted > allowed:
+        spare = max(0, allowed // cores.ranks - cores.threads)
+        if spare < workers:
+            advice = f"Try {wording.counted(spare, 'worker')} per rank, or a node with more cores."
+            return finding("too_few_cores", summary, advice, {"loader.num_workers": spare}, **facts)
+        return finding("too_few_cores", summary, "Run fewer ranks on this node, or use one with more cores.", **facts)
+    summary = f"{demand} fit on {supply}, yet wait for one: other processes, or the backend's own threads, use them."
+    return finding("busy_neighbours", summary, "Look at what else runs on the node, or leave a core free.", **facts)

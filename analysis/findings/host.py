@@ -1,0 +1,69 @@
+"""Findings about the rest of the loop, and about rare long steps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stallscope.schema import CAUSES
+
+from .. import wording
+from .finding import Finding, TimedEvidence, finding
+
+_STALL_FACTOR = 3  # times the median step
+_RARE_SHARE = 0.2
+_NOTABLE_SHARE = 0.05
+
+
+def find(evidence: TimedEvidence) -> Iterator[Finding]:
+    own = evidence.budget.own
+    if evidence.notable("gc", share=0.01):
+        longest = float(own["gc"].max())
+        summary = f"The garbage collector pauses a rank for up to {wording.ms(longest)} in a step, and all ranks wait."
+        advice = "Call gc.freeze() after set-up, or gc.disable() and collect on all ranks in the same step."
+        yield evidence.costing(finding("garbage_collection", summary, advice, longest_ms=longest), "gc")
+    if evidence.notable("blocked"):
+        longest = float(own["blocked"].max())
+        summary = (
+            f"Code between the passes blocks for up to {wording.ms(longest)} in a step: a logger, a lock, a sleep."
+        )
+        advice = "Log less often, or from a background thread."
+        yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest), "blocked")
+    if evidence.notable("host", share=_NOTABLE_SHARE):
+        yield evidence.costing(_python_overhead(evidence), "host")
+    yield from _rare_stalls(evidence)
+
+
+def _python_overhead(evidence: TimedEvidence) -> Finding:
+    spent = evidence.budget.part_ms("host")
+    if any(record.get("timeline") == "device" for record in evidence.trial.ranks.values()):
+        summary = f"The GPU is idle for {wording.ms(spent)} a step while the host runs Python or launches kernels."
+        advice = (
+            "Give it more work per launch: a larger batch, torch.compile or CUDA graphs. Read results back less often."
+        )
+    else:
+        summary = f"Python outside the model, the loader and the optimizer runs for {wording.ms(spent)} a step."
+        advice = "Profile the loop's body with py-spy, and compute metrics less often."
+    return finding("python_overhead", summary, advice, host_ms=spent)
+
+
+def _rare_stalls(evidence: TimedEvidence) -> Iterator[Finding]:
+    budget = evidence.budget
+    median = float(np.median(budget.lengths))
+    long = budget.lengths > _STALL_FACTOR * median
+    lost = float((budget.lengths[long] - median).sum() / len(long))
+    if not 0 < long.mean() <= _RARE_SHARE or lost < _NOTABLE_SHARE * budget.step_ms:
+        return
+    causes = np.nan_to_num(budget.per_step.to_numpy())
+    cause = CAUSES[int((causes[long].mean(axis=0) - causes[~long].mean(axis=0)).argmax())]
+    longest = float(budget.lengths.max())
+    found = finding(
+        "rare_stalls",
+        f"{long.sum()} of {len(long)} steps take up to {wording.ms(longest)} against a median of {wording.ms(median)}, "
+        f"mostly for {cause}.",
+        "Look at what the script does in those steps. A longer trial shows whether they recur.",
+        steps=budget.grid.steps[long][:20].tolist(),
+        longest_ms=longest,
+        median_ms=median,
+    )
+    found["cause"], found["at_stake_ms"] = cause, lost
+    yield found

@@ -1,0 +1,128 @@
+"""Findings about storage and loaders."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .. import wording
+from .cpu import cores_of
+from .finding import Finding, TimedEvidence, finding
+
+
+def find(evidence: TimedEvidence) -> Iterator[Finding]:
+    rules = (
+        (_storage, ("loader_storage", "read")),
+        (_checkpoints, ("checkpoint",)),
+        (_preprocessing, ("preprocess",)),
+        (_restarts, ("worker_start",)),
+        (_transfer, ("batch_transfer",)),
+        (_other_wait, ("input_other",)),
+    )
+    for rule, parts in rules:
+        if evidence.notable(*parts):
+            yield evidence.costing(rule(evidence), *parts)
+
+
+def _per_step(evidence: TimedEvidence, column: str) -> np.ndarray:
+    """For each rank, the mean per step of a column of the batches."""
+    budget = evidence.budget
+    if column not in budget.batches:
+        return np.zeros(len(budget.grid.ranks))
+    return budget.grid.total(budget.grid.cells(budget.batches), budget.batches[column]).mean(axis=1)
+
+
+def _storage(evidence: TimedEvidence) -> Finding:
+    budget = evidence.budget
+    worst = int(budget.own_ms("loader_storage", "read").argmax())
+    read = float(_per_step(evidence, "read_bytes")[worst] + budget.recorded["read_bytes"][worst].mean())
+    faults = float(_per_step(evidence, "major_faults")[worst])
+    speed = read / budget.step_ms * 1000
+    facts = {"read_bytes_per_step": read, "read_bytes_per_s": speed, "major_faults_per_step": faults}
+    amount = f"{wording.size(read)} a step from storage, at {wording.size(speed)}/s"
+    if faults >= 0.5:
+        return finding(
+            "page_faults",
+            f"A rank takes {faults:.0f} major page faults and {amount}: mapped data is not in memory.",
+            "Read the files once before training, or copy them to a local disk. Later epochs are faster if they fit.",
+            {"storage.cache": "warm"},
+            **facts,
+        )
+    return finding(
+        "slow_storage",
+        f"A rank reads {amount}.",
+        "Move the data to a faster or local disk, pack small files into large ones, or let it fit in the page cache.",
+        {"storage.cache": "warm"},
+        **facts,
+    )
+
+
+def _checkpoints(evidence: TimedEvidence) -> Finding:
+    recorded = evidence.budget.recorded
+    spent = recorded["checkpoint"].max(axis=0)
+    writes = int((spent > 0.1 * spent.max()).sum())
+    each_ms, each_bytes = float(spent.sum() / writes), float(recorded["write_bytes"].max(axis=0).sum() / writes)
+    return finding(
+        "checkpoint_writes",
+        f"{writes} of {len(spent)} steps wait {wording.ms(each_ms)} for {wording.size(each_bytes)} to be written.",
+        "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save).",
+        writes=writes,
+        write_ms=each_ms,
+        write_bytes=each_bytes,
+    )
+
+
+def _preprocessing(evidence: TimedEvidence) -> Finding:
+    budget, workers = evidence.budget, evidence.workers
+    cpu_ms = float(_per_step(evidence, "fetch_cpu_ns").max()) / 1e6
+    rest_ms = max(budget.step_ms - budget.part_ms("preprocess"), 0.05 * budget.step_ms)
+    cores = cores_of(evidence)
+    on_gpu = any(record.get("timeline") == "device" for record in evidence.trial.ranks.values())
+    room = int(cores.usable / cores.ranks) - (0 if on_gpu else cores.threads) if cores else 0
+    wanted = min(math.ceil(cpu_ms / rest_ms), room)
+    summary = f"A step's batches take {wording.ms(cpu_ms)} of CPU time, with {wording.counted(workers, 'worker')}."
+    facts = {"cpu_ms_per_step": cpu_ms, "workers": workers, "spare_cores_per_rank": max(room, 0)}
+    if wanted > workers and any(loader["kind"] == "DataLoader" for _, loader in evidence.trial.training_loaders()):
+        advice = f"Use {wording.counted(wanted, 'worker')} per rank."
+        return finding("heavy_preprocessing", summary, advice, {"loader.num_workers": wanted}, **facts)
+    advice = "Make the work cheaper: decode or resize once, ahead of training."
+    advice += " There is no spare core for more workers." if room <= workers else " Or move it into DataLoader workers."
+    return finding("heavy_preprocessing", summary, advice, **facts)
+
+
+def _restarts(evidence: TimedEvidence) -> Finding:
+    loader = max(
+        (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default={}
+    )
+    epochs, method = loader.get("epochs"), loader.get("start_method")
+    summary = f"Workers were started ({method}) or reset for each of {epochs} epochs."
+    facts = {"epochs": epochs, "start_method": method, "batches_per_epoch": loader.get("batches_per_epoch")}
+    if loader.get("persistent_workers"):
+        return finding("worker_restarts", summary, "Build the DataLoader once, or make the epochs longer.", **facts)
+    advice = "Pass persistent_workers=True, and build the DataLoader once."
+    return finding("worker_restarts", summary, advice, {"loader.persistent_workers": True}, **facts)
+
+
+def _transfer(evidence: TimedEvidence) -> Finding:
+    moved = float(_per_step(evidence, "batch_bytes").max())
+    return finding(
+        "batch_transfer",
+        f"Batches are ready, but receiving and pinning their {wording.size(moved)} a step takes time.",
+        "Return a few large tensors in their smallest type, such as uint8. Measure with and without pinning.",
+        batch_bytes_per_step=moved,
+    )
+
+
+def _other_wait(evidence: TimedEvidence) -> Finding:
+    if evidence.trial.run["source"] == "import":
+        summary = "The step waits for the DataLoader. A profiler trace does not show why."
+        return finding("input_wait", summary, "Run the script under `stallscope trace` to see what its loader does.")
+    workers = evidence.workers
+    return finding(
+        "input_wait",
+        "Making a batch blocks with no read from a disk: a remote store, a lock or a sleep.",
+        "More workers overlap such waits, unless the other side is at its limit.",
+        {"loader.num_workers": max(2, 2 * workers)},
+        blocked_ms_per_step=float(_per_step(evidence, "fetch_blocked_ns").max()) / 1e6,
+        workers=workers,
+    )

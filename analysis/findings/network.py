@@ -1,0 +1,114 @@
+"""Findings about collectives, and about ranks that keep others waiting."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import wording
+from ..verdict import culprit_of
+from .finding import Finding, TimedEvidence, finding
+
+_SMALL_BYTES = 64 * 1024
+_MANY = 8
+
+
+def find(evidence: TimedEvidence) -> Iterator[Finding]:
+    if evidence.traffic and evidence.budget.complete and evidence.notable("transfer"):
+        yield from _transfer(evidence, evidence.traffic)
+    if evidence.notable("straggler", share=0.05):
+        yield evidence.costing(_straggler(evidence), "straggler")
+
+
+def _transfer(evidence: TimedEvidence, traffic: dict[str, Any]) -> Iterator[Finding]:
+    """The transfer time is shared out among the findings, so that none of it is at stake twice."""
+    kinds = traffic["kinds"].values()
+    all_ms = sum(kind["transfer_ms"] for kind in kinds) or 1
+    small = [kind for kind in kinds if kind["payload_bytes"] < _SMALL_BYTES * kind["count"]]
+    found = []
+    if (count := sum(kind["count"] for kind in small)) >= _MANY:
+        found.append((_small(evidence, count, small), sum(kind["transfer_ms"] for kind in small) / all_ms))
+    if (times := _reductions_per_step(evidence, traffic)) >= 1.5:
+        found.append((_repeated(times), traffic["kinds"]["gradients"]["transfer_ms"] * (1 - 1 / times) / all_ms))
+    found.append((_slow_link(evidence, traffic), 1 - sum(share for _, share in found)))
+    for each, share in found:
+        if share > 0.1:
+            evidence.costing(each, "transfer")["at_stake_ms"] = share * evidence.budget.part_ms("transfer")
+            yield each
+
+
+def _models(evidence: TimedEvidence) -> list[dict[str, Any]]:
+    return next(iter(evidence.trial.ranks.values()), {}).get("models", [])
+
+
+def _reductions_per_step(evidence: TimedEvidence, traffic: dict[str, Any]) -> float:
+    once = sum(model.get("sent_bytes", model["gradient_bytes"]) for model in _models(evidence))
+    return traffic["kinds"].get("gradients", {}).get("payload_bytes", 0) / once if once else 0
+
+
+def _repeated(times: float) -> Finding:
+    return finding(
+        "repeated_reductions",
+        f"Gradients are reduced {times:.3g} times per step.",
+        "When accumulating, run all but the last forward and backward pass inside `with model.no_sync():`.",
+        reductions_per_step=times,
+    )
+
+
+def _small(evidence: TimedEvidence, count: float, kinds: list[dict[str, float]]) -> Finding:
+    each_ms, each_bytes = (sum(kind[key] for kind in kinds) / count for key in ("transfer_ms", "payload_bytes"))
+    norms = sum(model.get("sync_batch_norms", 0) for model in _models(evidence))
+    return finding(
+        "small_collectives",
+        f"{count:.0f} collectives a step carry {wording.size(each_bytes)} each and take {wording.ms(each_ms)}: "
+        "they are bound by latency, and a wider link will not help.",
+        f"Replace the {norms} SyncBatchNorm layers with BatchNorm, if the batch per rank allows."
+        if norms
+        else "Put the tensors into one and reduce that, or reduce less often.",
+        collectives_per_step=count,
+        latency_ms=each_ms,
+        payload_bytes=each_bytes,
+    )
+
+
+def _slow_link(evidence: TimedEvidence, traffic: dict[str, Any]) -> Finding:
+    sent = {f"{host}:{name}": count for (host, name), count in evidence.nodes.growth("net_sent_bytes").items() if count}
+    busiest = dict(sorted(sent.items(), key=lambda item: -item[1])[:8])
+    bus = traffic["bus_bits_per_s"]
+    summary = f"Collectives carry {wording.size(traffic['payload_bytes_per_step'])} a step"
+    summary += f", at a bus bandwidth of {wording.rate(bus)}" if bus else ""
+    summary += f", over {traffic['backend']}" if traffic["backend"] else ""
+    summary += f". Most bytes left by {next(iter(busiest))}." if busiest else "."
+    facts = {"bus_bits_per_s": bus, "backend": traffic["backend"], "sent_bytes_by_interface": busiest}
+    advice = "Check that this is the fast interface and transport. Then send less: "
+    if "gradients" in traffic["kinds"] and not any(model.get("comm_hook") for model in _models(evidence)):
+        advice += "compress gradients to 16 bits, or accumulate over more samples."
+        return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)
+    return finding("slow_link", summary, advice + "train on more samples between collectives.", **facts)
+
+
+def _straggler(evidence: TimedEvidence) -> Finding:
+    budget = evidence.budget
+    rank = culprit_of(evidence.trial, budget, "straggler").rank
+    if rank is None:
+        spread = float(np.ptp(budget.own["compute"], axis=0).mean())
+        return finding(
+            "uneven_work",
+            f"Compute differs by {wording.ms(spread)} between ranks within a step, and no one rank is the slow one.",
+            "If samples differ in size, give each rank the same amount: group by length, or pack sequences.",
+            compute_spread_ms=spread,
+        )
+    position = budget.grid.ranks.tolist().index(rank)
+    means = {
+        name: budget.recorded[name].mean(axis=1)
+        for name in ("forward", "backward", "optimizer")
+        if name in budget.recorded
+    }
+    excess = {name: float(mean[position] - np.median(np.delete(mean, position))) for name, mean in means.items()}
+    phase = max(excess, key=lambda name: excess[name])
+    return finding(
+        "slow_rank",
+        f"Rank {rank} spends {wording.ms(excess[phase])} more than its peers in {phase}.",
+        "Swap its device or node with another rank's. If the slowness stays with the rank, it is the code or the data.",
+        excess_ms=excess,
+    )

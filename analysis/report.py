@@ -1,0 +1,35 @@
+"""The report on a run folder, as plain data. Every output format is drawn from it."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from stallscope.schema import FORMAT
+
+from .budget import budget_of
+from .configs import config_entry
+from .ranking import add_differences, best_config
+from .trial import Run, load_run
+from .trial_report import Entry, trial_entry
+
+
+def build_report(path: Path | str) -> Entry:
+    return report_on(load_run(Path(path)))
+
+
+def report_on(run: Run) -> Entry:
+    trials = [trial_entry(trial, budget_of(trial)) for trial in run.trials]
+    by_config: dict[str, list[Entry]] = defaultdict(list)
+    for trial in trials:
+        by_config[trial["config"]].append(trial)
+    configs = [config_entry(config, by_config[config["id"]]) for config in run.record["configs"]]
+    add_differences(configs, by_config)
+    return {
+        "format": FORMAT,
+        "source": run.record.get("source"),
+        "script": run.record.get("script"),
+        "args": run.record.get("args", []),
+        "trials": trials,
+        "configs": configs,
+        "best": best_config(configs, by_config),
+        "notes": run.notes,
+    }

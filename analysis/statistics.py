@@ -1,0 +1,70 @@
+"""Intervals and tests over repeats. The trial is the unit: steps within one are correlated."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+CONFIDENCE = 0.95
+SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however steady the repeats of each
+_MOST_BORROWED = 4  # degrees of freedom
+
+
+class Spread(NamedTuple):
+    """Of the logarithms of repeats, since noise grows with the time measured."""
+
+    squares: float = 0.0
+    freedom: int = 0
+
+    @classmethod
+    def of(cls, *groups: Sequence[float]) -> "Spread":
+        logs = [np.log(group) for group in groups if len(group)]
+        return cls(sum(float(((each - each.mean()) ** 2).sum()) for each in logs), sum(len(each) - 1 for each in logs))
+
+
+class Change(NamedTuple):
+    """The ratio new / base. Without repeats on both sides it has no interval and no p-value."""
+
+    ratio: float
+    low: float | None = None
+    high: float | None = None
+    p_value: float | None = None
+
+
+def interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Student's interval for the mean."""
+    if len(values) < 2:
+        return None
+    half = _critical(len(values) - 1) * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return float(np.mean(values)) - half, float(np.mean(values)) + half
+
+
+def change(base: Sequence[float], new: Sequence[float], sweep: Spread | None = None) -> Change:
+    """Student's test on logarithms. Three repeats say little about noise, so some is borrowed from the whole sweep."""
+    ratio = float(np.mean(new) / np.mean(base))
+    if min(len(base), len(new)) < 2:
+        return Change(ratio)
+    squares, freedom = Spread.of(base, new)
+    if sweep is not None and (others := sweep.freedom - freedom) > 0:
+        borrowed = min(others, _MOST_BORROWED)
+        squares, freedom = squares + max(0, sweep.squares - squares) * borrowed / others, freedom + borrowed
+    error = max(math.sqrt(squares / freedom * (1 / len(base) + 1 / len(new))), 1e-12)
+    widening = math.exp(_critical(freedom) * error)
+    return Change(ratio, ratio / widening, ratio * widening, float(2 * stdtr(freedom, -abs(math.log(ratio)) / error)))
+
+
+def significant(changes: Sequence[Change]) -> list[bool | None]:
+    """Holm's correction: the chance that any one of the changes is called real by mistake stays at 5%."""
+    tested = sorted((each.p_value, index) for index, each in enumerate(changes) if each.p_value is not None)
+    verdicts: list[bool | None] = [None] * len(changes)
+    passing = True
+    for place, (p_value, index) in enumerate(tested):
+        passing = passing and p_value <= (1 - CONFIDENCE) / (len(tested) - place)
+        verdicts[index] = passing and abs(changes[index].ratio - 1) >= SMALLEST_EFFECT
+    return verdicts
+
+
+def _critical(freedom: int) -> float:
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))

@@ -1,0 +1,111 @@
+"""Reads a node's spool, and turns it into the Parquet and JSON files of a trial."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from stallscope.schema.records import RankRecord
+from stallscope.schema.spool import (
+    BATCH_ROW,
+    COLLECTIVE_ROW,
+    STEP_ROW,
+    profile_path,
+    record_path,
+    spooled_ranks,
+    trace_path,
+)
+
+from .files import read_json, replacing, write_json
+from .layout import TrialFolder
+from .parquet import write_table
+
+Columns = dict[str, Any]
+
+
+def rank_record(spool: Path, rank: int) -> RankRecord | None:
+    try:
+        return cast(RankRecord, read_json(record_path(spool, rank)))
+    except (OSError, ValueError):
+        return None
+
+
+def exit_code(spool: Path, rank: int, returncode: int) -> int:
+    """The rank's exit code, forgiving a death by signal once its work was done: gloo can abort or hang in teardown."""
+    record = rank_record(spool, rank) or {}
+    return 0 if returncode < 0 and record.get("state") in ("stopped", "finished") else returncode
+
+
+def steps_done(spool: Path, rank: int) -> int:
+    try:
+        with trace_path(spool, rank).open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            return int(np.frombuffer(file.read(8), np.int64)[0])
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+def collect(spool: Path, trial: TrialFolder) -> list[RankRecord]:
+    """Store every rank that left a record, however it ended."""
+    records = []
+    for rank in spooled_ranks(spool):
+        if (record := rank_record(spool, rank)) is None:
+            continue
+        notes = cast(dict[str, Any], record).pop("spool")
+        for name, columns in _tables(trace_path(spool, rank), notes).items():
+            if record.get("timeline") != "device":
+                columns.pop("h2d_ns", None)
+            ranks = np.full(len(columns["step"]), rank)
+            if len(ranks) or name == "steps":
+                write_table(trial.table(name, rank), name, {"rank": ranks, **columns})
+        if (profile := profile_path(spool, rank)).exists():
+            with replacing(trial.profile(rank)) as draft:
+                shutil.copyfile(profile, draft)
+        write_json(trial.rank_record(rank), record)
+        records.append(record)
+    return records
+
+
+def _tables(path: Path, notes: dict[str, Any]) -> dict[str, Columns]:
+    steps, collectives, batches = _read_frames(path)
+    collectives["step"] = np.repeat(steps["step"], steps.pop("collectives"))
+    batches["step"] = np.repeat(steps["step"], steps.pop("batches"))
+    for columns, name in ((steps, "start_ns"), (collectives, "start_ns"), (batches, "start_ns")):
+        columns[name] = columns[name] + notes["clock_offset_ns"]
+    batches["fetch_start_ns"] = batches["fetch_start_ns"] + notes["clock_offset_ns"]
+    batches["first"] = batches["first"].astype(bool)
+    channels = np.array(notes["channels"], dtype=object).reshape(-1, 3)[collectives.pop("channel")]
+    collectives["group"], collectives["kind"], collectives["group_size"] = channels.T
+    return {"steps": _whole_steps(steps, notes["warmup"]), "collectives": collectives, "batches": batches}
+
+
+def _whole_steps(rows: Columns, warmup: int) -> Columns:
+    numbers, firsts = np.unique(rows["step"], return_index=True)
+    steps = {name: np.add.reduceat(values, firsts) if len(firsts) else values for name, values in rows.items()}
+    steps.update(step=numbers, start_ns=rows["start_ns"][firsts], warmup=numbers < warmup)
+    steps["step_ns"] = steps.pop("length_ns") - steps["validation_ns"]
+    steps["forward_ns"] = steps["forward_ns"] + steps.pop("loss_ns")
+    del steps["tracer_ns"]
+    return steps
+
+
+def _read_frames(path: Path) -> list[Columns]:
+    layouts = (STEP_ROW, COLLECTIVE_ROW, BATCH_ROW)
+    words = np.fromfile(path, np.int64) if path.exists() else np.empty(0, np.int64)
+    parts: list[list[np.ndarray]] = [[words[:0]] for _ in layouts]
+    at = 0
+    while at + len(layouts) < len(words):
+        sizes = [int(count) * len(layout) for count, layout in zip(words[at : at + 3], layouts, strict=True)]
+        at += len(layouts)
+        if at + sum(sizes) >= len(words):  # cut short by a kill or a full disk
+            break
+        for part, size in zip(parts, sizes, strict=True):
+            part.append(words[at : at + size])
+            at += size
+        at += 1
+    return [
+        dict(zip(layout, np.concatenate(part).reshape(-1, len(layout)).T, strict=True))
+        for part, layout in zip(parts, layouts, strict=True)
+    ]

@@ -1,0 +1,79 @@
+"""Ends a rank promptly, with what the script wrote intact.
+
+The interpreter is not finalised: tearing down gloo right after the last step can hang or abort.
+"""
+
+import atexit
+import ctypes
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+GRACE_S = 10.0
+_PEERS_KEY = "stallscope/ranks_done"
+
+
+class StopTraining(SystemExit):
+    """Raised into the script once its steps are done, so that its `finally` and `with` blocks run."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
+def arm_deadline(step_ns: int = 0) -> None:
+    """Have the kernel end this process after a grace period. That works even if a hung thread holds the GIL."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    with suppress(ValueError):  # only the main thread may set a handler
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, GRACE_S + 2 * step_ns / 1e9)
+
+
+def disarm_deadline() -> None:
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def wait_for_peers(store: Any, world_size: int) -> None:
+    """Stay until all ranks are done, so that none finds a closed socket in its last collective."""
+    give_up = time.monotonic() + GRACE_S / 2
+    with suppress(Exception):  # the store is gone when its host has seen all ranks arrive, or has died
+        done, pause = store.add(_PEERS_KEY, 1), 0.001
+        while done < world_size and time.monotonic() < give_up:
+            time.sleep(pause)
+            done, pause = store.add(_PEERS_KEY, 0), min(2 * pause, 0.05)
+
+
+def run_exit_handlers(*, join_threads: bool) -> None:
+    if join_threads:
+        threading._shutdown()  # type: ignore[attr-defined]  # what the interpreter does before atexit
+    atexit._run_exitfuncs()
+
+
+def leave(code: int) -> NoReturn:
+    _close_files()
+    with suppress(Exception):
+        ctypes.CDLL(None).fflush(None)
+    if code < 0:
+        signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code & 0xFF)
+
+
+def _close_files() -> None:
+    """Write out the files that the script left open, outer layers first: text, then gzip and the like, then buffers."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [each for each in objects if type(each) in kinds]
+    files.sort(key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))
+    for file in [*files, sys.stdout, sys.stderr]:
+        with suppress(Exception):
+            file.flush()
+            if type(file).__module__ in ("gzip", "bz2", "lzma"):  # these write their trailer on close
+                file.close()

@@ -1,0 +1,45 @@
+"""The probes: each patches one part of torch or Python, and reports to the session's timeline."""
+
+from ..cuda.api import Cuda, may_have_gpu
+from ..session import Session
+from .backward import BackwardProbe
+from .batch_function import BatchFunctionProbe
+from .collectives import CollectiveProbe
+from .fetches import Fetches
+from .forward import ForwardProbe
+from .guard import Guard, hide_from_compiler
+from .host import install_host_probes
+from .loader import LoaderProbe
+from .optimizer import OptimizerProbe
+from .process import ProcessProbe
+from .process_group import install_process_group_probe
+from .waits import Waits
+
+
+def install(session: Session) -> None:
+    if may_have_gpu():
+        from ..cuda.probe import CudaProbe
+
+        Guard(session, "CUDA").protect(lambda: CudaProbe(session, Cuda()).install())()
+    fetches, waits = Fetches(session), Waits(session)
+    forward = ForwardProbe(Guard(session, "forward"))
+    probes = (
+        LoaderProbe(Guard(session, "loader"), fetches),
+        BatchFunctionProbe(Guard(session, "batch function", essential=False), fetches),
+        forward,
+        BackwardProbe(Guard(session, "backward"), forward, waits),
+        OptimizerProbe(Guard(session, "optimizer")),
+        CollectiveProbe(Guard(session, "collective"), waits),
+        ProcessProbe(Guard(session, "process", essential=False), waits),
+    )
+    for probe in probes:
+        probe.guard.protect(probe.install)()
+    for name, action in (("process group", install_process_group_probe), ("host", install_host_probes)):
+        guard = Guard(session, name, essential=False)
+        guard.protect(action)(guard)
+    if session.spec.profile:
+        from ..profile import Profile
+
+        guard = Guard(session, "profiler", essential=False)
+        guard.protect(Profile(guard).install)()
+    Guard(session, "compiler", essential=False).protect(hide_from_compiler)()

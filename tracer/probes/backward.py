@@ -1,0 +1,151 @@
+"""Times the backward pass, and the wait for DDP's gradient traffic at its end.
+
+DDP reduces gradients in C++, and waits for them in an autograd callback. A hook on the root tensor queues a callback
+ahead of DDP's, and that one queues another behind it: between the two lies the exposed time. The model's one comm hook
+stays free for the script.
+"""
+
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+from torch.autograd import Variable
+
+from ..timeline import BACKWARD, COMM, HOST, LOSS, SAMPLES
+from .forward import ForwardProbe
+from .guard import Guard
+from .tensors import size_bytes
+from .waits import Wait, Waits
+
+_READY_POINTS = 32
+_HALVING_HOOKS = ("fp16_compress", "bf16_compress")
+_UNRECOGNISED_AFTER = 1024  # backward passes: more than anyone accumulates
+
+
+class BackwardProbe:
+    def __init__(self, guard: Guard, forward: ForwardProbe, waits: Waits) -> None:
+        self.guard = guard
+        self._forward, self._waits = forward, waits
+        self._session, self._timeline = guard.session, guard.session.timeline
+        self._depth = 0  # reentrant checkpointing calls backward within backward, and DDP may wait in either
+        self._wait: Wait | None = None
+        self._passes = 0
+        self._ready: list[tuple[int, int]] | None = None
+        self._hooks: list[Any] = []
+        self._before_wait = guard.protect(self._begin_wait)
+        self._after_wait = guard.protect(self._end_wait)
+
+    def install(self) -> None:
+        self._queue = Variable._execution_engine.queue_callback  # private, and what DDP's own Python code uses
+        self.guard.patch(torch.autograd, "backward", self._entering, self._left)
+        self.guard.patch(torch.autograd, "grad", self._entering_grad, self._left_grad)
+        self._session.after_steps(max(1, self._session.warmup - 2), self.guard.protect(self._study_next_pass))
+
+    def _entering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session, resumed = self._session, None
+        if not self._depth:
+            if get_ident() != self._timeline.thread:
+                return None
+            self._passes += 1
+            if not session.steps_done and self._passes > _UNRECOGNISED_AFTER and session.spec.steps:
+                session.stop()
+            session.proceed()
+            resumed = self._timeline.switch(BACKWARD)
+            session.validation.backward()
+        self._depth += 1
+        hook = None
+        if self._forward.replicas and any(replica.syncing for replica in self._forward.replicas.values()):
+            roots = args[0] if args else kwargs["tensors"]
+            root = roots if isinstance(roots, torch.Tensor) else next(iter(roots))
+            if isinstance(root, torch.Tensor) and root.grad_fn is not None:
+                hook = root.grad_fn.register_prehook(self._queue_ahead_of_ddp)
+        return resumed, hook, self._timeline.since
+
+    def _queue_ahead_of_ddp(self, gradients: Any) -> None:
+        self._queue(self._before_wait)
+
+    def _begin_wait(self) -> None:
+        self._queue(self._after_wait)
+        self._wait = self._waits.begin(self._wait)
+
+    def _end_wait(self) -> None:
+        if self._wait is not None:
+            self._waits.pause(self._wait, copying_is_compute=True)
+
+    def _left(self, token: Any, result: Any) -> None:
+        resumed, hook, began = token
+        self._depth -= 1
+        if hook is not None:
+            hook.remove()
+        if resumed is None:
+            return
+        timeline = self._timeline
+        if self._wait is not None and timeline.phase == COMM:  # the wait raised
+            self._end_wait()
+        timeline.switch(LOSS if resumed == HOST else resumed)
+        if self._wait is not None:
+            if self._ready:
+                self._store_study(began, self._wait.start_ns)
+            self._record_gradients(self._wait)
+            self._wait = None
+        if not timeline.batches:
+            timeline.totals[SAMPLES] += self._forward.input_rows
+        self._forward.input_rows = 0
+
+    def _record_gradients(self, wait: Wait) -> None:
+        syncing = [replica for replica in self._forward.replicas.values() if replica.syncing]
+        payload = 0
+        for replica in syncing:
+            payload += replica.facts.get("sent_bytes", replica.facts["gradient_bytes"]) if replica.unsent else 0
+            replica.unsent = False
+        group, size = syncing[0].group, syncing[0].facts["group_size"]
+        self._waits.record(wait, self._waits.number(group, "gradients", size), payload)
+
+    def _entering_grad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._timeline.phase > LOSS or get_ident() != self._timeline.thread:
+            return None
+        self._session.proceed()
+        self._session.validation.backward()
+        return self._timeline.switch(BACKWARD)
+
+    def _left_grad(self, resumed: int, result: Any) -> None:
+        self._timeline.switch(LOSS)
+
+    def _study_next_pass(self) -> None:
+        """Note, once and in warm-up, when gradients become ready: that decides how much traffic can be hidden."""
+        ready: list[tuple[int, int]] = []
+        self._ready = ready
+
+        def note(parameter: torch.Tensor) -> None:
+            ready.append((perf_counter_ns(), size_bytes([parameter])))
+
+        for model in self._forward.replicas:
+            trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+            self._hooks += [parameter.register_post_accumulate_grad_hook(note) for parameter in trained]
+        self._session.after_steps(self._session.steps_done + 1, self.guard.protect(self._end_study))
+
+    def _store_study(self, began: int, ended: int) -> None:
+        ready = [(at, size) for at, size in self._ready or () if at >= began]
+        total, done, points = sum(size for _, size in ready), 0, {}
+        for at, size in ready:
+            done += size
+            fraction = min(1.0, (at - began) / max(1, ended - began))
+            points[done * _READY_POINTS // max(1, total)] = [round(fraction, 4), round(done / max(1, total), 4)]
+        for replica in self._forward.replicas.values():
+            if replica.unsent:
+                replica.facts["gradients_ready"] = list(points.values())
+
+    def _end_study(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks, self._ready = [], None
+        for model, replica in self._forward.replicas.items():
+            log = model._get_ddp_logging_data()  # private: nothing public gives the buckets or the comm hook
+            sizes = log.get("rebuilt_bucket_sizes") or log.get("bucket_sizes") or ""
+            hook = log.get("comm_hook") or None
+            replica.facts.update(bucket_bytes=[int(size) for size in str(sizes).split(",") if size], comm_hook=hook)
+            if hook and any(name in hook.lower() for name in _HALVING_HOOKS):
+                replica.facts["sent_bytes"] = sum(2 * each.numel() for each in model.parameters() if each.requires_grad)
+            elif hook and "noop" in hook:
+                replica.facts["sent_bytes"] = 0

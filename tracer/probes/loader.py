@@ -1,0 +1,162 @@
+"""Times DataLoaders, and notes how each is set up."""
+
+import hashlib
+import multiprocessing
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+
+from ..validation import Source
+from ..worker import Stamped, WorkerStart
+from .fetches import OPENED, Fetches
+from .guard import RAISED, Guard, call_site
+from .tensors import tensors_in
+
+_FINGERPRINT_ELEMENTS = 4096
+
+
+class LoaderProbe:
+    """The iterator classes are private; torch offers no other place to see a batch being waited for."""
+
+    def __init__(self, guard: Guard, fetches: Fetches) -> None:
+        self.guard = guard
+        self._fetches = fetches
+        self._sites: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._by_loader: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._by_place: dict[str, Source] = {}
+        self._by_iterator: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._made_by: tuple[int, ...] | None = None
+
+    def install(self) -> None:
+        guard, base, workers = self.guard, dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+        workers._process_data = self._unstamping(workers._process_data)  # type: ignore[method-assign]
+        guard.patch(DataLoader, "__init__", self._constructing, lambda token, result: None)
+        guard.patch(DataLoader, "__iter__", self._opening, self._opened)
+        guard.patch(workers, "__init__", self._starting_workers, self._started_workers)
+        guard.patch(workers, "__del__", self._dropping, self._dropped)
+        guard.patch(base, "__next__", self._fetching, self._fetched)
+
+    def _constructing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if type(args[0]).__hash__ is not None:
+            self._sites[args[0]] = call_site()
+
+    def _source(self, loader: Any) -> Source:
+        """Loaders that one line builds again and again, as for every epoch, are one source."""
+        if (source := self._by_loader.get(loader)) is None:
+            facts = {"site": self._sites.get(loader), **_facts(loader)}
+            if (source := self._by_place.get(str(facts))) is None or source in self._by_loader.values():
+                place = str(facts)
+                source = self._by_place[place] = self._fetches.new_source({**facts, "epochs": 0})
+            self._by_loader[loader] = source
+        return source
+
+    def _opening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = self._source(args[0])
+        source.facts["epochs"] += 1
+        if (epoch := getattr(_innermost_sampler(args[0]), "epoch", None)) is not None:
+            first = source.facts.setdefault("first_sampler_epoch", int(epoch))
+            source.facts["sampler_epoch_changed"] = source.facts.get("sampler_epoch_changed") or bool(epoch != first)
+        return source, args[0], self._fetches.begin(source, opening=True)
+
+    def _opened(self, opening: Any, iterator: Any) -> None:
+        source, loader, token = opening
+        if isinstance(iterator, dataloader._BaseDataLoaderIter):
+            self._by_iterator[iterator] = source
+            if source.facts["epochs"] == 1:  # an override may have changed the loader as it was opened
+                source.facts.update(_facts(loader))
+        if token is not None:
+            self._fetches.end(token, OPENED)
+
+    def _starting_workers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if type(args[0]) is not dataloader._MultiProcessingDataLoaderIter:  # a subclass may not take stamps off
+            return None
+        loader = args[1]
+        own = loader.worker_init_fn
+        loader.worker_init_fn = WorkerStart(own)
+        return loader, own
+
+    def _started_workers(self, token: Any, result: Any) -> None:
+        loader, loader.worker_init_fn = token
+
+    def _unstamping(self, process_data: Any) -> Any:
+        def unstamp(iterator: Any, data: Any, *args: Any) -> Any:  # not guarded: the script must get its batch
+            if type(data) is Stamped:
+                self._made_by, data = data.made_by, data.batch
+            return process_data(iterator, data, *args)
+
+        return unstamp
+
+    def _fetching(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = self._by_iterator.get(args[0])
+        self._made_by = None
+        return source and self._fetches.begin(source)
+
+    def _fetched(self, token: Any, batch: Any) -> None:
+        source = token[0]
+        self._fetches.end(token, batch, self._made_by if source.facts["num_workers"] else None)
+        if "fingerprint" not in source.facts and batch is not RAISED:
+            source.facts["fingerprint"] = _fingerprint(batch)
+
+    def _dropping(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Leaving a loop early stops the workers when the iterator is dropped."""
+        session, iterator = self.guard.session, args[0]
+        source = self._by_iterator.get(iterator)
+        if source is None or session.stopping or getattr(iterator, "_shutdown", True):
+            return None
+        return self._fetches.begin(source)
+
+    def _dropped(self, token: Any, result: Any) -> None:
+        self._fetches.end(token, RAISED)
+
+
+def _innermost_sampler(loader: Any) -> Any:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while not hasattr(sampler, "num_replicas"):
+        inner = getattr(sampler, "batch_sampler", None)
+        inner = getattr(sampler, "sampler", None) if inner is None else inner
+        if inner is None:
+            break
+        sampler = inner
+    return sampler
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _facts(loader: Any) -> dict[str, Any]:
+    iterable = isinstance(loader.dataset, IterableDataset)
+    sampler = _innermost_sampler(loader)
+    context = loader.multiprocessing_context or multiprocessing
+    default_method = multiprocessing.get_all_start_methods()[0]
+    stated = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return {
+        "kind": "DataLoader",
+        "dataset": type(loader.dataset).__name__,
+        "iterable": iterable,
+        "dataset_size": _length(loader.dataset),
+        "batches_per_epoch": None if iterable else _length(loader),  # `len` changes an iterable's loader
+        "batch_size": stated and int(stated),
+        "num_workers": int(loader.num_workers),
+        "prefetch_factor": loader.prefetch_factor and int(loader.prefetch_factor),
+        "persistent_workers": bool(loader.persistent_workers),
+        "pin_memory": bool(loader.pin_memory),
+        "start_method": (context.get_start_method(allow_none=True) or default_method) if loader.num_workers else None,
+        "sampler": type(sampler).__name__,
+        "shards": getattr(sampler, "num_replicas", None) or getattr(loader.batch_sampler, "num_processes", None),
+        "shuffle": bool(getattr(sampler, "shuffle", False)),
+    }
+
+
+def _fingerprint(batch: Any) -> str | None:
+    """A digest of part of the first batch. Ranks with equal digests train on the same data."""
+    tensors = [each for each in tensors_in(batch) if each.is_cpu and not each.is_sparse and not each.is_nested]
+    try:
+        parts = [each.flatten()[:: each.numel() // _FINGERPRINT_ELEMENTS + 1].tolist() for each in tensors]
+    except RuntimeError:
+        return None
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None

@@ -1,0 +1,75 @@
+"""What the rank's process is allowed and what it uses: cores, threads and memory."""
+
+import multiprocessing
+import os
+
+import torch
+
+from stallscope import machine
+
+from ..counters import ThreadGroup, native_threads
+from ..identity import stored_environment
+from ..timeline import BACKWARD, FORWARD, OPTIMIZER, RUNQ
+from .guard import Guard
+from .waits import Waits
+
+_MOST_WATCHED = 8
+_WATCHED_COMPUTE_NS = 3_000_000
+
+
+class ProcessProbe:
+    def __init__(self, guard: Guard, waits: Waits) -> None:
+        self.guard = guard
+        self._waits = waits
+        self._session, self._timeline = guard.session, guard.session.timeline
+        self._pool = ThreadGroup()
+
+    def install(self) -> None:
+        session, protect = self._session, self.guard.protect
+        session.record["versions"]["torch"] = str(torch.__version__)
+        if not self._timeline.counters.has_run_queue:
+            session.recorder.note("this kernel does not report run-queue delays, so CPU contention cannot be seen")
+        for count in {1, max(1, session.warmup - 1)}:
+            session.after_steps(count, protect(self._look_around))
+        session.after_steps(max(1, session.warmup - 1), protect(lambda: self._weigh("start")))
+        if session.spec.steps:
+            session.after_steps(session.spec.steps, protect(lambda: self._weigh("end")))
+
+    def _look_around(self) -> None:
+        session = self._session
+        session.record["env"] = stored_environment()
+        session.record["cpu"] = {
+            "affinity": machine.allowed_cores(),
+            "threads": torch.get_num_threads(),
+            "quota": machine.cpu_quota(),
+            "run_queue_seen": self._timeline.counters.has_run_queue,
+        }
+        threads = native_threads()
+        self._waits.threads.watch([thread for thread, name in threads.items() if "gloo" in name][:_MOST_WATCHED])
+        if torch.get_num_threads() > 1 and self._timeline.device is None:
+            if not self._pool:
+                session.before_step_is_stored.append(self.guard.protect(self._charge_starved_pool))
+            own_name = machine.read_text("/proc/self/comm").strip()  # the pool's threads inherit it
+            pool = [thread for thread, name in threads.items() if name == own_name]
+            self._pool.watch(pool[: min(_MOST_WATCHED, torch.get_num_threads() - 1)])
+
+    def _charge_starved_pool(self) -> None:
+        """The training thread waits for its intra-op threads, so their wait for a core looks like compute."""
+        totals = self._timeline.totals
+        compute = totals[FORWARD] + totals[BACKWARD] + totals[OPTIMIZER]
+        if compute < _WATCHED_COMPUTE_NS:
+            return
+        delay = max(self._pool.advance(), default=0)
+        # Only what is certain: time blocked on them, and their delay beyond our own, which may have been the same time.
+        lost = min(delay, compute, self._timeline.compute_blocked_ns + max(0, delay - totals[RUNQ]))
+        for phase in (FORWARD, BACKWARD, OPTIMIZER):
+            share = lost * totals[phase] // compute
+            totals[phase] -= share
+            totals[RUNQ] += share
+
+    def _weigh(self, moment: str) -> None:
+        """PSS costs milliseconds to read, so the rank does that only before and after the measured steps."""
+        workers = [machine.pss_bytes(child.pid or 0) or 0 for child in multiprocessing.active_children()]
+        if (own := machine.pss_bytes(os.getpid())) is not None:
+            reading = {"pss_bytes": own + sum(workers), "workers_pss_bytes": sum(workers), "workers": len(workers)}
+            self._session.record.setdefault("memory", {})[moment] = reading

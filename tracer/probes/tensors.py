@@ -1,0 +1,38 @@
+"""Finds the tensors in a batch, however it is nested."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+_MOST_ITEMS = 64
+
+
+def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, list | tuple):
+        value = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        value = list(islice(value.values(), _MOST_ITEMS))
+    found: list[Tensor] = []
+    for item in value[:_MOST_ITEMS]:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif depth:
+            found += tensors_in(item, depth - 1)
+    return found
+
+
+def size_bytes(tensors: list[Tensor]) -> int:
+    try:
+        return sum([tensor.nbytes for tensor in tensors])
+    except RuntimeError:  # sparse tensors have no plain size
+        return 0
+
+
+def leading_size(tensors: list[Tensor]) -> int:
+    for tensor in tensors:
+        if tensor.ndim:
+            return tensor.size(0)
+    return 0

@@ -1,0 +1,76 @@
+"""Records each wait for a collective, with what is needed to tell transfer from starved threads."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..counters import ThreadGroup
+from ..session import Session
+from ..timeline import BACKWARD, COMM, NO_STALL, SHORT_NS
+
+_WATCHED_STEP_NS = 3_000_000  # shorter steps are not worth the reading of other threads' counters
+
+
+@dataclass(slots=True)
+class Wait:
+    start_ns: int
+    lead_ns: int
+    resumed: int = 0
+    total_before: int = 0
+    watched: bool = False
+    exposed_ns: int = 0
+    runq_ns: int = 0
+
+
+class Waits:
+    def __init__(self, session: Session) -> None:
+        self.threads = ThreadGroup()
+        self._session, self._timeline = session, session.timeline
+        self._counts: Counter[str] = Counter()
+        self._ended_at = self._threads_read_at = self._timeline.since
+
+    def number(self, group: str, kind: str, size: int) -> tuple[int, int]:
+        """The channel and the sequence number of the group's next collective."""
+        self._counts[group] += 1
+        return self._session.recorder.channel(group, kind, size), self._counts[group]
+
+    def begin(self, wait: Wait | None = None) -> Wait:
+        """Start a wait, or go on with a paused one."""
+        timeline = self._timeline
+        resumed = timeline.switch(COMM)
+        if wait is None or wait.exposed_ns < SHORT_NS:
+            exposed = wait.exposed_ns if wait else 0
+            wait = Wait(timeline.since, timeline.since - self._ended_at, exposed_ns=exposed)
+        wait.resumed, wait.total_before = resumed, timeline.totals[COMM]
+        wait.watched = self._session.last_step_ns >= _WATCHED_STEP_NS
+        if wait.watched and timeline.since - self._threads_read_at > 2 * SHORT_NS:
+            self.threads.advance()
+            self._threads_read_at = timeline.since
+        return wait
+
+    def pause(self, wait: Wait, *, copying_is_compute: bool = False) -> None:
+        timeline = self._timeline
+        timeline.switch(wait.resumed)
+        span = timeline.totals[COMM] - wait.total_before
+        stall = timeline.stalls.pop(COMM, NO_STALL)
+        if stall is NO_STALL:
+            timeline.short_waits_ns += 0 if copying_is_compute else span
+        else:
+            wait.runq_ns += stall.runq_ns
+            if wait.watched:
+                wait.runq_ns += sum(self.threads.advance())
+                self._threads_read_at = timeline.since
+            if copying_is_compute:  # DDP copies the reduced buckets back while it waits for later ones
+                on_core = span - stall.runq_ns - stall.storage_ns - stall.blocked_ns
+                timeline.totals[COMM] -= on_core
+                timeline.totals[BACKWARD] += on_core
+                span -= on_core
+        wait.exposed_ns += span
+
+    def abandon(self, wait: Wait) -> None:
+        """It was no wait after all: the call only launched the collective."""
+        self._timeline.phase = wait.resumed
+
+    def record(self, wait: Wait, number: tuple[int, int], payload_bytes: int) -> None:
+        times = (wait.start_ns, wait.lead_ns, wait.exposed_ns, min(wait.runq_ns, wait.exposed_ns))
+        self._timeline.collectives.append((*number, payload_bytes, *times))
+        self._ended_at = self._timeline.since

@@ -1,0 +1,65 @@
+"""Runs in loader workers. Each batch travels to the rank with an account of how it was made."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter_ns
+from typing import Any
+
+from torch.utils.data._utils import fetch, pin_memory  # private: a batch is made in the fetchers, with no hook
+
+from .counters import ThreadCounters
+
+
+class Stamped:
+    __slots__ = ("batch", "made_by")
+
+    def __init__(self, batch: Any, made_by: tuple[int, ...]) -> None:
+        self.batch, self.made_by = batch, made_by
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stamped, (self.batch, self.made_by)
+
+    def pin_memory(self) -> "Stamped":
+        return Stamped(pin_memory.pin_memory(self.batch), self.made_by)
+
+
+class WorkerStart:
+    """A picklable `worker_init_fn` that calls the script's own."""
+
+    def __init__(self, own: Callable[[int], None] | None) -> None:
+        self._own = own
+
+    def __call__(self, worker: int) -> None:
+        if self._own is not None:
+            self._own(worker)
+        with suppress(Exception):  # the rank sees batches without stamps, and charges its waits to no cause
+            stamper = _Stamper(worker)
+            for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+                fetcher.fetch = stamper.stamping(fetcher.fetch)  # type: ignore[method-assign]
+
+
+class _Stamper:
+    def __init__(self, worker: int) -> None:
+        self._worker = worker
+        self._counters = ThreadCounters()
+        self._fetcher: object = None
+        self._fetching = False
+
+    def stamping(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def stamped_fetch(fetcher: Any, indices: Any) -> Any:
+            if self._fetching:  # a loader inside the dataset
+                return original(fetcher, indices)
+            first, self._fetcher = fetcher is not self._fetcher, fetcher
+            woken_late = self._counters.advance(0)[0]
+            self._fetching, start = True, perf_counter_ns()
+            try:
+                batch = original(fetcher, indices)
+            finally:
+                self._fetching = False
+            span = perf_counter_ns() - start
+            runq, blocked, read, _, faults = self._counters.advance(span)
+            storage = blocked if read or faults else 0
+            times = (max(0, span - runq - blocked), runq + woken_late, storage, blocked - storage)
+            return Stamped(batch, (self._worker, first, start - woken_late, *times, read, faults))
+
+        return stamped_fetch
