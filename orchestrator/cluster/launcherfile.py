@@ -63,9 +63,7 @@ def head_login(path: Path, config: dict[str, Any]) -> Login:
     auth = config["auth"]
     key = auth.get("ssh_private_key")
     if key and not Path(key).expanduser().is_file():
-        raise InputError(
-            f"{path}: auth.ssh_private_key is {key}, which is not a file. Give the key that `ray up` used."
-        )
+        raise InputError(f"{path}: auth.ssh_private_key is {key}, which is not a file. Give the key of `ray up`.")
     return Login(str(host), str(auth["ssh_user"]), key and str(Path(key).expanduser()), auth.get("ssh_proxy_command"))
 
 

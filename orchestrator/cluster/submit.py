@@ -83,8 +83,8 @@ def _catch_up(jobs: Jobs, out: Path) -> None:
         job = jobs.find(job_id)
         if job and not job.status.is_terminal():
             raise InputError(
-                f"the job {job_id} is still working for {out}. "
-                f"Wait for it with `stallscope jobs fetch {job_id} --wait`, or end it with `stallscope jobs stop {job_id}`."
+                f"the job {job_id} is still working for {out}. Wait for it with `stallscope jobs fetch {job_id} "
+                f"--wait`, or end it with `stallscope jobs stop {job_id}`."
             )
         home.fetch(jobs, job_id, out)
 

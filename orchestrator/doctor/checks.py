@@ -120,11 +120,8 @@ def _disks(nodes: list[Facts]) -> Iterator[Finding]:
 def _links(links: list[Facts]) -> Iterator[Finding]:
     for link in links:
         if "error" in link:
-            between = " and ".join(link["hosts"])
-            advice = "Ranks connect on any free port: check the firewall."
-            yield _error(
-                "link_failed", link["hosts"], f"All-reduce between {between} failed: {link['error']}. {advice}"
-            )
+            failed = f"All-reduce between {_listed(link['hosts'])} failed: {link['error']}"
+            yield _error("link_failed", link["hosts"], f"{failed}. Ranks use any free port: check the firewall.")
     measured = [link for link in links if "error" not in link and len(set(link["addresses"])) > 1]
     # A slow link slows every pair that it is in, so a node is judged by its best pair.
     best: dict[tuple[str, str], float] = defaultdict(float)

@@ -1,0 +1,69 @@
+import json
+import os
+import zipfile
+
+import pytest
+
+from stallscope.errors import InputError
+from stallscope.orchestrator.cluster import bundle
+from stallscope.orchestrator.plan import make_plan, workload_script
+
+
+def lay_out(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def travel(plan, tmp_path):
+    """The plan as a job sees it."""
+    bundle.gather(plan).write(tmp_path / "code.zip", {}, {})
+    with zipfile.ZipFile(tmp_path / "code.zip") as archive:
+        archive.extractall(tmp_path / "node")
+    request = json.loads((tmp_path / "node" / bundle.REQUEST).read_text())
+    return bundle.unpack_plan(request["plan"], tmp_path / "node")
+
+
+def test_code_travels_and_ignored_files_environments_and_runs_do_not(tmp_path):
+    sent = {".gitignore": "*.pt\ntrain.py\nlogs/", "train.py": "", "lib/.rayignore": "!keep.pt", "lib/keep.pt": ""}
+    left = ["big.pt", "lib/other.pt", "logs/a", "env/pyvenv.cfg", "old/run.json", "old/trials/a", ".git/HEAD"]
+    lay_out(tmp_path, sent | dict.fromkeys(left, ""))
+    (tmp_path / "lib" / "loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to(tmp_path / "nowhere")
+    assert set(bundle.gather(make_plan("train.py", workdir=tmp_path)).files) == set(sent)
+
+
+def test_a_script_outside_the_working_folder_keeps_its_place_relative_to_it(tmp_path):
+    lay_out(tmp_path / "repo", {"src/train.py": "", "src/model.py": "", "sweeps/a.yaml": "", "other/secret": ""})
+    arrived = travel(make_plan("../src/train.py", workdir=tmp_path / "repo" / "sweeps"), tmp_path)
+    assert (arrived.workdir, arrived.script) == (str(tmp_path / "node/sweeps"), str(tmp_path / "node/src/train.py"))
+    assert (tmp_path / "node/src/model.py").exists() and not (tmp_path / "node/other").exists()
+
+
+def test_relative_data_travels_and_data_that_the_script_reads_by_its_absolute_path_is_the_nodes_own(tmp_path):
+    home = tmp_path / "home"
+    lay_out(home, {"train.py": "", "small/a": "", "large/a": ""})
+    args = ["--labels", "small", f"--images={home / 'large'}"]
+    arrived = travel(make_plan("train.py", args=args, data=["small", "large", "/mnt/x"], workdir=home), tmp_path)
+    assert arrived.data == [str(tmp_path / "node/small"), str(home / "large"), "/mnt/x"]
+    assert not (tmp_path / "node/large").exists()
+
+
+def test_a_path_that_the_script_is_given_but_that_stays_behind_draws_a_note(tmp_path):
+    lay_out(tmp_path, {"train.py": "", ".gitignore": "data", "data/a": "", "conf.yaml": ""})
+    [note] = bundle.gather(make_plan("train.py", args=["--data", "./data", "conf.yaml"], workdir=tmp_path)).notes
+    assert note.startswith("data is not sent")
+
+
+def test_a_workload_is_the_nodes_own_and_needs_none_of_the_working_folder(tmp_path):
+    lay_out(tmp_path / "home", {"thesis.txt": ""})
+    arrived = travel(make_plan(workload_script("digits"), workdir=tmp_path / "home"), tmp_path)
+    assert arrived.script == workload_script("digits") and os.path.isdir(arrived.workdir)
+    assert not (tmp_path / "node/thesis.txt").exists()
+
+
+def test_a_folder_past_the_limit_is_refused_with_its_largest_part(tmp_path):
+    lay_out(tmp_path, {"train.py": "", "checkpoints/last.pt": ""})
+    os.truncate(tmp_path / "checkpoints/last.pt", 50 << 30)
+    with pytest.raises(InputError, match=r"100 MiB.*checkpoints.*\.rayignore"):
+        bundle.gather(make_plan("train.py", workdir=tmp_path))
