@@ -98,7 +98,8 @@ def _tidy(text: str) -> str:
     """One kind of line end, and plain spaces for the tabs and no-break spaces that editors and web pages leave."""
     text = re.sub(r"\r+\n?", lambda match: "\n" * (1 if "\n" in match[0] else len(match[0])), text.rstrip("\x1a"))
     text = re.sub(r"[\ufeff\u200b]", "", text)
-    text = re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(4), text)
+    level = min(map(len, re.findall(r"(?m)^ +(?=[^\s#])", text)), default=2)  # a tab is one level of this file's
+    text = re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(min(level, 8)), text)
     return _QUOTED_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text)
 
 

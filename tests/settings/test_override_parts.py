@@ -71,5 +71,6 @@ def test_torch_still_has_the_private_names_that_overrides_use():
     assert tensor._version + 1 == tensor.add_(1)._version
     assert "_new_process_group_helper(" in inspect.getsource(distributed_c10d.init_process_group)
     assert "comm_hook_type" in inspect.signature(DistributedDataParallel._register_builtin_comm_hook).parameters
+    assert "_use_python_reducer" in inspect.getsource(DistributedDataParallel.__init__)
     registering = inspect.getsource(DistributedDataParallel.register_comm_hook)
     assert all(name in registering for name in ("_check_comm_hook", "_set_comm_hook_name", "_comm_hooks.append"))

@@ -47,6 +47,7 @@ SPELLINGS = {
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "carriage returns": CLEAN.replace("\n", "\r").encode(),
     "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").replace("\n", "\t\n").encode(),
+    "one tab among spaces": CLEAN.replace("  memory", "\tmemory").encode(),
     "no-break spaces": CLEAN.replace("  ", "\u00a0\u00a0").encode(),
     "a latin-1 comment": "# café\n".encode("latin-1") + CLEAN.encode(),
     "document markers": f"---\n{CLEAN}...\n---\n".encode(),

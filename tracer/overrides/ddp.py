@@ -70,7 +70,7 @@ class _Hooks:
     """Gives each model our comm hook, and hands its place over if the script brings its own.
 
     Private names: `_comm_hooks` is the only record of a model's hook, `_check_comm_hook` keeps torch's own errors
-    for a bad one, and `_set_comm_hook_name` keeps DDP's log true.
+    for a bad one, `_set_comm_hook_name` keeps DDP's log true, and `_use_python_reducer` hands hooks no bucket.
     """
 
     def __init__(self, ledger: Ledger) -> None:
@@ -102,6 +102,9 @@ class _Hooks:
             ledger.expect(ledger.among(*_HOOK_KEYS), "one rank sends no gradients")
             return
         silent = ledger.get("network.sync") is False
+        if silent and model._use_python_reducer:
+            ledger.turn_off("network.sync", "the compiled Python reducer sends the gradients itself")
+            return
         if hook := debugging_hooks.noop_hook if silent else _COMPRESSORS.get(ledger.get("network.compression")):
             group = None if model.process_group is dist.group.WORLD else model.process_group  # None can be pickled
             self._register(model, _Slot(hook, group), _call_slot)

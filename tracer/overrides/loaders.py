@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stallscope.settings.combine import WORKER_KEYS
 
@@ -30,7 +30,8 @@ def after_construction(adjust: Callable[[Any], None]) -> None:
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        adjust(self)
+        if get_worker_info() is None:  # a loader inside a worker's dataset is not the script's input
+            adjust(self)
 
     DataLoader.__init__ = __init__  # type: ignore[method-assign]
 
@@ -57,6 +58,8 @@ def install(ledger: Ledger) -> None:
     @functools.wraps(iterate)
     def __iter__(self: Any) -> Any:
         nonlocal with_workers
+        if get_worker_info() is not None:
+            return iterate(self)
         adjust(self)
         with ledger.guard(*keys(ledger)):
             with_workers = with_workers or self.num_workers > 0

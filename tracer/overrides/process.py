@@ -45,6 +45,9 @@ def depends_on_groups(key: str) -> bool:
 def _set_variables(ledger: Ledger, key: str, variables: dict[str, str]) -> None:
     if key == "network.interface" and ledger.get(key) not in (names := [name for _, name in socket.if_nameindex()]):
         ledger.turn_off(key, f"{socket.gethostname()} has no interface {ledger.get(key)}, only {', '.join(names)}")
+        for name, value in variables.items():
+            if os.environ.get(name) == value:  # the launcher has set it already
+                del os.environ[name]
         return
     os.environ.update(variables)
     if key != "cpu.threads":  # torch's own count decides that one
