@@ -8,6 +8,8 @@ from stallscope.schema import CAUSES
 
 from .budget import Budget
 from .findings import Evidence, findings_of
+from .gpu.profile import profile_summary
+from .gpu.summary import gpu_summary
 from .nodes import memory_use, node_use
 from .startup import startup_budget, startup_verdict
 from .traffic import traffic
@@ -29,6 +31,7 @@ PACE_KEYS = (
 def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
     nodes = node_use(trial)
     network = traffic(trial, budget) if budget else None
+    gpu = gpu_summary(trial, budget)
     startup_ms, cuda_startup_ms = startup_budget(trial)
     return {
         "id": trial.id,
@@ -38,7 +41,7 @@ def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
         "failure": trial.failure,
         "settings": trial.settings,
         "effective": trial.effective,
-        "cached_fraction": trial.record.get("cached_fraction"),
+        "cached_fraction": trial.record.get("cached_fraction") or _cached_under_trace(trial),
         "ranks": trial.world_size,
         "hosts": trial.hosts,
         "steps": len(budget.lengths) if budget else 0,
@@ -48,9 +51,11 @@ def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
         "cuda_startup_ms": cuda_startup_ms,
         "verdict": verdict_of(trial, budget),
         "startup_verdict": startup_verdict(startup_ms),
-        "findings": findings_of(Evidence(trial, nodes, budget, network)),
+        "findings": findings_of(Evidence(trial, nodes, budget, network, gpu)),
         "network": network,
         "memory": memory_use(trial, nodes),
+        "gpu": gpu,
+        "profile": profile_summary(trial),
         "machines": trial.machines,
         "versions": next((record.get("versions", {}) for record in trial.ranks.values()), {}),
         "notes": _notes(trial),
@@ -81,6 +86,10 @@ def _epoch_s(trial: Trial, budget: Budget) -> float | None:
             taken = ((own["loader"] == index) & (own["batch_bytes"] > 0) & (budget.grid.cells(own) >= 0)).sum()
             return float(loader["batches_per_epoch"] / taken * budget.lengths.sum() / 1000) if taken else None
     return None
+
+
+def _cached_under_trace(trial: Trial) -> dict[str, float | None] | None:
+    return {each["host"]: each["cached_fraction"] for each in trial.ranks.values() if "cached_fraction" in each} or None
 
 
 def _notes(trial: Trial) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from stallscope import __version__, pagecache, settings
 from stallscope.errors import InputError
 from stallscope.schema import FORMAT, Settings
-from stallscope.schema.records import RankSpec, RunRecord, TrialRecord
+from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialRecord
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
@@ -35,8 +35,7 @@ def trace(arguments: list[str]) -> int:
         configs=[{"id": _CONFIG, "settings": chosen}],
     )
     trial = _claim(RunFolder(options.out.expanduser().absolute()), run)
-    if options.data and identity.place().local_rank == 0:
-        pagecache.prepare(options.data, chosen.get("storage.cache"))
+    extra = _prepare_cache(options.data, chosen) if options.data and identity.place().local_rank == 0 else RankRecord()
     os.environ.update(settings.environment(chosen))
     spec = RankSpec(
         script=options.script,
@@ -48,9 +47,17 @@ def trace(arguments: list[str]) -> int:
         settings=chosen,
         profile=options.profile,
     )
-    code = supervise(spec, trial)
+    code = supervise(spec, trial, extra)
     shutil.rmtree(spec.spool, ignore_errors=True)
     return code
+
+
+def _prepare_cache(data: list[Path], chosen: Settings) -> RankRecord:
+    """What this node's first rank adds to its record about the page cache."""
+    state = str(chosen["storage.cache"]) if "storage.cache" in chosen else None
+    cached = pagecache.prepare(data, state)
+    effective = {"storage.cache": pagecache.effect(state, [cached])} if state else {}
+    return RankRecord(cached_fraction=cached, effective=effective)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -20,8 +20,9 @@ def _open_schedstat(thread_id: int) -> int | None:
         return None
 
 
-def _run_delay_ns(descriptor: int) -> int:
-    return int(os.pread(descriptor, 64, 0).split()[1])
+def _schedstat(descriptor: int) -> tuple[int, int]:
+    on_core, run_queue, _ = os.pread(descriptor, 64, 0).split()
+    return int(on_core), int(run_queue)
 
 
 class ThreadCounters:
@@ -34,7 +35,7 @@ class ThreadCounters:
 
     def _read(self) -> tuple[int, int, int, int, int, int]:
         usage = resource.getrusage(_RUSAGE)
-        runq = 0 if self._schedstat is None else _run_delay_ns(self._schedstat)
+        runq = 0 if self._schedstat is None else _schedstat(self._schedstat)[1]
         return time.thread_time_ns(), runq, usage[9], usage[10], usage[7], usage[14]
 
     def advance(self, elapsed_ns: int) -> tuple[int, int, int, int, int]:
@@ -48,10 +49,10 @@ class ThreadCounters:
 
 
 class ThreadGroup:
-    """The run-queue delay of some other threads of this process."""
+    """The scheduler's counters of some other threads of this process."""
 
     def __init__(self) -> None:
-        self._last: dict[int, int] = {}
+        self._last: dict[int, tuple[int, int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._last)
@@ -59,17 +60,17 @@ class ThreadGroup:
     def watch(self, thread_ids: list[int]) -> None:
         for descriptor in self._last:
             os.close(descriptor)
-        self._last = {found: 0 for thread in thread_ids if (found := _open_schedstat(thread)) is not None}
+        self._last = {found: (0, 0) for thread in thread_ids if (found := _open_schedstat(thread)) is not None}
         self.advance()
 
-    def advance(self) -> list[int]:
-        """Each thread's delay since the last call."""
-        delays = []
+    def advance(self) -> list[tuple[int, int]]:
+        """Each thread's time on a core and in the run queue since the last call."""
+        spent = []
         for descriptor, before in self._last.items():
-            with suppress(OSError, IndexError):  # the thread has ended
-                self._last[descriptor] = now = _run_delay_ns(descriptor)
-                delays.append(now - before)
-        return delays
+            with suppress(OSError, ValueError):  # the thread has ended
+                self._last[descriptor] = now = _schedstat(descriptor)
+                spent.append((now[0] - before[0], now[1] - before[1]))
+        return spent
 
 
 def native_threads() -> dict[int, str]:

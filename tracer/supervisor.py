@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.errors import StallscopeError
-from stallscope.schema.records import RankSpec
+from stallscope.schema.records import RankRecord, RankSpec
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
 
@@ -26,8 +26,8 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def supervise(spec: RankSpec, trial: TrialFolder) -> int:
-    """Run the rank, store its trace, and return its exit code: 128 + N after signal N."""
+def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord) -> int:
+    """Run the rank, store its trace with `extra` in its record, and return its exit code: 128 + N after signal N."""
     pid = _fork_rank(spec)
     here = identity.place()
     with suppress(OSError):
@@ -47,7 +47,7 @@ def supervise(spec: RankSpec, trial: TrialFolder) -> int:
     if sampler:
         sampler.stop()
     try:
-        code = _store(spec, trial, returncode)
+        code = _store(spec, trial, returncode, extra)
         if sampler:
             sampler.save(trial)
     except OSError as error:
@@ -128,7 +128,7 @@ def _find_local_ranks(trial: TrialFolder, here: identity.Place, pids: dict[int, 
             pids[rank] = read_json(trial.rank_record(rank))["pid"]
 
 
-def _store(spec: RankSpec, trial: TrialFolder, returncode: int) -> int:
+def _store(spec: RankSpec, trial: TrialFolder, returncode: int, extra: RankRecord) -> int:
     from stallscope.store import spool
 
     rank = identity.place().rank
@@ -139,5 +139,6 @@ def _store(spec: RankSpec, trial: TrialFolder, returncode: int) -> int:
             if code:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
                 record["error"] = {"type": "Killed", "message": f"the process {how}", "time_ns": time.time_ns()}
-            write_json(trial.rank_record(rank), record)
+        effective = record["effective"] | extra.get("effective", {})
+        write_json(trial.rank_record(record["rank"]), {**record, **extra, "effective": effective})
     return code

@@ -31,6 +31,7 @@ class GpuRecord(TypedDict, total=False):
     steps: int
     # span (first kernel to last), busy, idle, compute, communication, exposed_communication, exposed_copies, profiler
     activity_ns: dict[str, int]
+    host_paced_ns: int  # live: compute that the GPU finished as soon as the host had launched it
     kernels: Tally
     collectives: Tally
     longest_collective: dict[str, Any]  # kind, time_ns, elements, payload_bytes
@@ -46,6 +47,7 @@ class GpuRecord(TypedDict, total=False):
     pinned_bytes: int
     stray_contexts: list[Context]
     worker_contexts: list[Context]
+    gpus_used: int
     other_processes: int  # on this GPU, outside the rank and its workers
     module_loading: str  # LAZY or EAGER, where the environment says
     compiled_for_gpu: bool  # false: torch has no binary for this GPU, and compiles PTX at start

@@ -75,6 +75,7 @@ class RankRecord(TypedDict, total=False):
     backend: str | None
     startup_ns: dict[str, int | None]  # by STARTUP_PARTS and CUDA_STARTUP_PARTS, none overlapping another
     effective: dict[str, Effect]
+    cached_fraction: float | None  # under `trace --data`, on each node's first rank
     loaders: list[dict[str, Any]]
     models: list[dict[str, Any]]
     cpu: dict[str, Any]

@@ -30,7 +30,7 @@ TOTALS = (
 # Consecutive rows with one step number are parts of one step. A row owns the next `collectives` and `batches` rows.
 STEP_ROW = ("step", "start_ns", "length_ns", "collectives", "batches", *TOTALS)
 # `channel` is an index into the record's `channels`, which holds [group, kind, group size].
-COLLECTIVE_ROW = ("channel", "seq", "payload_bytes", "start_ns", "lead_ns", "exposed_ns", "runq_ns")
+COLLECTIVE_ROW = ("channel", "seq", "payload_bytes", "start_ns", "lead_ns", "exposed_ns", "runq_ns", "cpu_ns")
 BATCH_ROW = (
     "loader",
     "start_ns",

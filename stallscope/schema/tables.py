@@ -53,7 +53,9 @@ COLLECTIVES = (
     Column("start_ns", "When the wait began, on the clock of the step's `start_ns`."),
     Column("lead_ns", "This rank's own time since its previous collective ended."),
     Column("exposed_ns", "How long the step waited for it. A step's rows add up to its `comm_ns`."),
+    Column("duration_ns", "How long it ran, hidden or not. Only imported traces have it."),
     Column("runq_ns", "Run-queue delay of the waiting thread and the communication threads during the wait."),
+    Column("cpu_ns", "CPU time of gloo's threads during the wait."),
 )
 
 BATCHES = (

@@ -59,7 +59,7 @@ class ProcessProbe:
         compute = totals[FORWARD] + totals[BACKWARD] + totals[OPTIMIZER]
         if compute < _WATCHED_COMPUTE_NS:
             return
-        delay = max(self._pool.advance(), default=0)
+        delay = max((runq for _, runq in self._pool.advance()), default=0)
         # Only what is certain: time blocked on them, and their delay beyond our own, which may have been the same time.
         lost = min(delay, compute, self._timeline.compute_blocked_ns + max(0, delay - totals[RUNQ]))
         for phase in (FORWARD, BACKWARD, OPTIMIZER):

@@ -19,6 +19,7 @@ class Wait:
     watched: bool = False
     exposed_ns: int = 0
     runq_ns: int = 0
+    cpu_ns: int = 0
 
 
 class Waits:
@@ -57,7 +58,9 @@ class Waits:
         else:
             wait.runq_ns += stall.runq_ns
             if wait.watched:
-                wait.runq_ns += sum(self.threads.advance())
+                for cpu, runq in self.threads.advance():
+                    wait.cpu_ns += cpu
+                    wait.runq_ns += runq
                 self._threads_read_at = timeline.since
             if copying_is_compute:  # DDP copies the reduced buckets back while it waits for later ones
                 on_core = span - stall.runq_ns - stall.storage_ns - stall.blocked_ns
@@ -71,6 +74,6 @@ class Waits:
         self._timeline.phase = wait.resumed
 
     def record(self, wait: Wait, number: tuple[int, int], payload_bytes: int) -> None:
-        times = (wait.start_ns, wait.lead_ns, wait.exposed_ns, min(wait.runq_ns, wait.exposed_ns))
+        times = (wait.start_ns, wait.lead_ns, wait.exposed_ns, min(wait.runq_ns, wait.exposed_ns), wait.cpu_ns)
         self._timeline.collectives.append((*number, payload_bytes, *times))
         self._ended_at = self._timeline.since
