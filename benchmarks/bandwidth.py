@@ -1,18 +1,22 @@
 """Does traffic reach `network.bandwidth`? Measures bus bandwidth under the cap: `python -m benchmarks.bandwidth`."""
 
-import multiprocessing
+import functools
 import os
 import socket
 import statistics
 import sys
+import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.hosts import Host, Network
+from benchmarks.hosts import Network
+from benchmarks.launch import run_job
+from stallscope.schema.records import RankSpec
 from stallscope.tracer import overrides
 from stallscope.tracer.overrides import tcp
 from stallscope.units import parse_bandwidth
@@ -60,16 +64,8 @@ def congestion_controls() -> list[str]:
     return usable
 
 
-def rank_main(case: Case, rank: int, port: int, hosts: list[Host], results: multiprocessing.SimpleQueue) -> None:
-    local = case.ranks // case.nodes
-    place = {"RANK": rank, "WORLD_SIZE": case.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
-    place |= {"GROUP_RANK": rank // local, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()})
-    os.environ.update(MASTER_ADDR=hosts[0].address if hosts else "127.0.0.1")
-    os.environ.update(GLOO_SOCKET_IFNAME=hosts[0].interface if hosts else "lo")
-    if hosts:
-        hosts[rank // local].enter()
-    overrides.install({"network.bandwidth": case.rate, "cpu.threads": 1}, {})
+def rank_main(case: Case, result: Path, spec: RankSpec) -> None:
+    overrides.install(spec.settings, {})
     dist.init_process_group("gloo")
     use_congestion_control(case.congestion)
 
@@ -82,29 +78,25 @@ def rank_main(case: Case, rank: int, port: int, hosts: list[Host], results: mult
         dist.all_reduce(tensor) if case.collective == "all_reduce" else dist.all_to_all_single(received, tensor)
         dist.barrier()
         times.append(time.perf_counter() - began)
-    if rank == 0:
-        results.put(elements * 32 * case.sent_share / statistics.median(times[1:]))
+    if dist.get_rank() == 0:
+        result.write_text(str(elements * 32 * case.sent_share / statistics.median(times[1:])))
     time.sleep(0.1)  # lets the last barrier reach every rank
     os._exit(0)
 
 
 def measure(case: Case) -> float:
     """Bits per second over the capped link."""
-    context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with ExitStack() as stack:
-        hosts = stack.enter_context(Network(case.nodes)).hosts if case.nodes > 1 else []
-        ranks = [context.Process(target=rank_main, args=(case, r, port, hosts, results)) for r in range(case.ranks)]
-        for process in ranks:
-            process.start()
-            stack.callback(process.kill)
-        for process in ranks:
-            process.join(60)
-            if process.exitcode != 0:
-                raise SystemExit(f"a rank of {case} failed")
-    return results.get()
+    with tempfile.TemporaryDirectory() as folder, Network(case.nodes) if case.nodes > 1 else nullcontext() as network:
+        result = Path(folder, "result")
+        program = functools.partial(rank_main, case, result)
+        capped = {"network.bandwidth": case.rate}
+        if any(
+            run_job(
+                __file__, [], Path(folder, "run"), ranks=case.ranks, settings=capped, network=network, program=program
+            )
+        ):
+            raise SystemExit(f"a rank of {case} failed:\n" + "".join(map(Path.read_text, Path(folder).rglob("*.log"))))
+        return float(result.read_text())
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from stallscope.tracer import overrides
+from stallscope.tracer.methods import replace_method
 from stallscope.tracer.overrides import copies, groups, process
 from stallscope.tracer.overrides.ledger import Ledger
 
@@ -48,6 +49,17 @@ def test_non_blocking_is_set_on_copies_to_a_gpu_alone(args, kwargs, passed):
     to = copies.overridden(ledger, lambda tensor, *args, **kwargs: (args, kwargs), copies.goes_to_gpu)
     assert to(torch.zeros(1), *args, **kwargs) == passed
     assert bool(effects) == (passed != (args, kwargs))
+
+
+def test_the_override_of_copies_leaves_lazy_modules_working(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    restorers = []
+    monkeypatch.setattr(copies, "replace_method", lambda *args: restorers.append(replace_method(*args)))
+    overrides.install({"memory.non_blocking": True}, {})
+    try:
+        assert torch.nn.LazyLinear(2).to(torch.double)(torch.ones(3).to(torch.double)).dtype == torch.double
+    finally:
+        assert len([restore() for restore in restorers]) == 2
 
 
 def test_a_cap_leaves_nccl_its_fast_paths_only_within_one_of_several_nodes():

@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +11,7 @@ import pytest
 
 from benchmarks.hosts import Network
 from stallscope.settings import TABLE, parse_settings
-from stallscope.store.spool import rank_record
+from stallscope.store.layout import RunFolder
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -104,19 +102,16 @@ def rank(tmp_path_factory):
         for name, (scene, nodes, ranks, settings) in CASES.items()
     }
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(REPOSITORY)}
-    with ExitStack() as stack:
-        if not Network.unavailable():
-            hosts = [asdict(host) for host in stack.enter_context(Network(2)).hosts]
-            cases["two_hosts"] = {**cases["one_host"], "hosts": hosts}
-        (root / "cases.json").write_text(json.dumps(cases))
-        done = subprocess.run(
-            [sys.executable, SCRIPTS / "launch.py", root], env=environment, capture_output=True, text=True
-        )
+    if not Network.unavailable():
+        cases["two_hosts"] = {**cases["one_host"], "apart": True}
+    (root / "cases.json").write_text(json.dumps(cases))
+    subprocess.run([sys.executable, SCRIPTS / "launch.py", root], env=environment, check=True)
 
     def read(case, number=0):
         seen = root / case / f"seen-{number}.json"
-        assert seen.exists(), done.stderr
-        effects = rank_record(root / case, number)["effective"]
+        (trial,) = RunFolder(root / case).trials()
+        assert seen.exists(), trial.log(number).read_text()
+        effects = json.loads(trial.rank_record(number).read_text())["effective"]
         missed = {key: effect["note"] for key, effect in effects.items() if not effect["applied"]}
         return SimpleNamespace(**json.loads(seen.read_text()), effects=effects, missed=missed)
 

@@ -29,7 +29,7 @@ def install(ledger: Ledger) -> None:
     @functools.wraps(next_index)
     def _next_index(self: Any) -> Any:
         index = next_index(self)
-        sizes.saw(len(index) if hasattr(index, "__len__") and getattr(index, "ndim", 1) else 0)
+        sizes.saw(len(index) if hasattr(index, "__len__") and getattr(index, "ndim", None) != 0 else 0)
         return index
 
     after_construction(sizes.resize)

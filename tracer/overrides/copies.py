@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..methods import replace_method
 from .ledger import Ledger
 
 _KEY = "memory.non_blocking"
@@ -18,8 +19,8 @@ def keys(ledger: Ledger) -> list[str]:
 def install(ledger: Ledger) -> None:
     ledger.missed(_KEY, "nothing was copied to a GPU")
     if torch.backends.cuda.is_built():  # `is_available` would start the driver ahead of the script
-        torch.Tensor.to = overridden(ledger, torch.Tensor.to, goes_to_gpu)  # type: ignore[method-assign]
-        torch.Tensor.cuda = overridden(ledger, torch.Tensor.cuda, lambda *_: True)  # type: ignore[method-assign]
+        replace_method("to", lambda copy: overridden(ledger, copy, goes_to_gpu))
+        replace_method("cuda", lambda copy: overridden(ledger, copy, lambda *_: True))
 
 
 def goes_to_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

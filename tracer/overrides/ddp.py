@@ -91,7 +91,7 @@ class _Hooks:
                 register_builtin(model, comm_hook_type)
 
         DistributedDataParallel.register_comm_hook = register_comm_hook  # type: ignore[assignment]
-        DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[assignment]
+        DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[method-assign]
 
     def attach(self, model: Any) -> None:
         ledger = self._ledger

@@ -87,9 +87,10 @@ class _Neighbours:
     _MESSAGE = struct.Struct("HH")
 
     def __init__(self, local_ranks: int) -> None:
-        job = "-".join(os.environ.get(name, "")[:40] for name in ("MASTER_ADDR", "MASTER_PORT", "GROUP_RANK"))
-        names = [f"\0stallscope-pacer-{job}-{rank}" for rank in range(local_ranks)]
+        job = "-".join(os.environ.get(name, "")[:40] for name in ("MASTER_ADDR", "MASTER_PORT"))
         self._rank = int(os.environ["LOCAL_RANK"])
+        first = int(os.environ["RANK"]) - self._rank
+        names = [f"\0stallscope-pacer-{job}-{first + rank}" for rank in range(local_ranks)]
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.bind(names.pop(self._rank))
