@@ -34,6 +34,12 @@ class TrialFolder:
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"{_rank_name(rank)}.log"
 
+    def profile(self, rank: int) -> Path:
+        return self.path / "profiles" / f"{_rank_name(rank)}.pt.trace.json.gz"
+
+    def profiles(self) -> list[Path]:
+        return sorted((self.path / "profiles").glob("rank-*.json.gz"))
+
     def samples(self, host: str) -> Path:
         return self.path / "samples" / f"host-{quote(host, safe='')}.parquet"
 
@@ -55,6 +61,11 @@ class RunFolder:
     @property
     def html_report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def profile(self) -> "RunFolder":
+        """The steps that --profile recorded, imported as a run of their own with the same configs and trials."""
+        return RunFolder(self.path / "profile")
 
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)

@@ -1,0 +1,1 @@
+"""CUDA: the device's timeline, start-up, contexts and copies. `api.Cuda` is the only door to the GPU."""

@@ -1,0 +1,126 @@
+"""Every CUDA and NVML call that the tracer makes. None of them creates a context or waits for the GPU."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvhost-ctrl", "/dev/nvmap")  # NVIDIA, WSL, AMD, Jetson
+
+
+class Event(Protocol):
+    def record(self, stream: Any) -> None: ...
+    def query(self) -> bool: ...
+    def elapsed_time(self, end_event: Any) -> float: ...
+
+
+class Usage(NamedTuple):
+    """A GPU as NVML sees it. In a container the process ids may be the host's."""
+
+    used_bytes: int
+    processes: dict[int, int | None]
+
+
+class Allocator(NamedTuple):
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    driver_calls: int
+    retries: int
+
+
+def may_have_gpu() -> bool:
+    """Without asking the driver: that would start it, and break a script that forks."""
+    return torch.backends.cuda.is_built() and any(map(os.path.exists, _DRIVER_FILES))
+
+
+class Cuda:
+    device_type = "cuda"
+
+    def __init__(self) -> None:
+        # Private: the public functions look these up at each call. torch.compile knows the public ones by identity,
+        # and scripts import them by name, so those cannot be wrapped.
+        self.driver_calls = [(torch._C, "_cuda_getDeviceCount"), (torch._C, "_cuda_init")]
+        self.context_calls = [(torch._C, "_cuda_setDevice")]
+        self.sync_calls = {
+            "device": (torch._C, "_cuda_synchronize"),
+            "stream": (torch.cuda.Stream, "synchronize"),
+            "event": (torch.cuda.Event, "synchronize"),
+        }
+
+    def contexts(self) -> list[int]:
+        """The GPUs on which this process has a context."""
+        if not torch.cuda.is_initialized():
+            return []
+        has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]  # private: nothing public only asks
+        return [index for index in range(torch.cuda.device_count()) if has_context(index)]
+
+    def describe(self, index: int) -> dict[str, Any]:
+        device = torch.cuda.get_device_properties(index)
+        facts = {"name": device.name, "uuid": f"GPU-{device.uuid}", "memory_bytes": device.total_memory}
+        if torch.version.cuda and (built_for := torch.cuda.get_arch_list()):
+            facts["compiled_for_gpu"] = has_binary(built_for, device.major, device.minor)
+        return facts
+
+    def allocator(self, index: int) -> Allocator:
+        read = torch.cuda.memory_stats(index).get
+        return Allocator(
+            read("allocated_bytes.all.current", 0),
+            read("reserved_bytes.all.current", 0),
+            read("reserved_bytes.all.peak", 0),
+            read("num_device_alloc", 0) + read("num_device_free", 0),
+            read("num_alloc_retries", 0),
+        )
+
+    def pinned_bytes(self) -> int | None:
+        stats = torch.cuda.host_memory_stats()
+        return stats.get("reserved_bytes.current", stats.get("allocated_bytes.current"))  # the first is the older name
+
+    def usage(self) -> dict[str, Usage]:
+        """By UUID. Empty without NVML, as on ROCm; a GPU that it may not read, such as one under MIG, is left out."""
+        found: dict[str, Usage] = {}
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+        except Exception:
+            return found
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+                    used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+                    by_pid = {process.pid: process.usedGpuMemory for process in processes}
+                    found[pynvml.nvmlDeviceGetUUID(handle)] = Usage(used, by_pid)
+        finally:
+            pynvml.nvmlShutdown()  # it counts its users, so the script's own use goes on
+        return found
+
+    def tunes_kernels(self) -> bool:
+        """Whether the first step also compiled or benchmarked kernels."""
+        dynamo = sys.modules.get("torch._dynamo.utils")  # private: nothing public says whether anything was compiled
+        return bool(torch.backends.cudnn.benchmark or (dynamo and dynamo.counters.get("stats")))
+
+    def new_event(self) -> Event:
+        return torch.cuda.Event(enable_timing=True)
+
+    def stream(self, index: int) -> Any:
+        return torch.cuda.current_stream(index)
+
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+
+def has_binary(built_for: list[str], major: int, minor: int) -> bool:
+    """A binary runs on GPUs of its own major version, from its minor version up."""
+    versions = (int(name[3:].rstrip("af")) for name in built_for if name.startswith("sm_"))
+    return any(version // 10 == major and version % 10 <= minor for version in versions)

@@ -1,0 +1,71 @@
+"""Which contexts the rank and its workers hold, and what they cost in GPU memory."""
+
+import multiprocessing
+import os
+from pathlib import Path
+
+from stallscope.machine import read_text
+from stallscope.schema.gpu import Context, GpuRecord
+
+from .api import Cuda, Usage
+
+_CONTEXT_THREAD = "cuda-EvtHandlr"  # the driver starts it with a context, and a fork does not copy it
+
+
+class Contexts:
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
+        self._before: dict[str, Usage] | None = None
+
+    def note_usage_before(self) -> None:
+        if self._before is None:
+            self._before = {}  # first, since asking for the contexts can lead back here
+            if not self._cuda.contexts():
+                self._before = self._cuda.usage()
+
+    def own_gpu(self) -> int | None:
+        """The GPU with most of the rank's tensors, or else any on which it has a context."""
+        return max(self._cuda.contexts(), key=lambda index: self._cuda.allocator(index).allocated_bytes, default=None)
+
+    def survey(self, index: int) -> GpuRecord:
+        cuda, usage = self._cuda, self._cuda.usage()
+        uuids = {each: cuda.describe(each)["uuid"] for each in cuda.contexts()}
+        record = GpuRecord(index=index, **cuda.describe(index))  # type: ignore[typeddict-item]
+        if measured := self._outside_allocator(index, uuids[index], usage):
+            record["context_bytes"], record["context_source"] = measured
+        # A rank that keeps a good part of its model on another GPU means to use it.
+        main_bytes = cuda.allocator(index).allocated_bytes
+        strays = [each for each in uuids if each != index and cuda.allocator(each).allocated_bytes <= main_bytes // 100]
+        record["stray_contexts"] = [Context(index=each, bytes=_own_bytes(usage.get(uuids[each]))) for each in strays]
+        record["gpus_used"] = len(uuids) - len(strays)
+        record["worker_contexts"] = _worker_contexts(usage, {uuid: each for each, uuid in uuids.items()})
+        if (own := usage.get(uuids[index])) and own.processes:
+            record["other_processes"] = max(0, len(own.processes) - 1 - len(record["worker_contexts"]))
+        if mode := os.environ.get("CUDA_MODULE_LOADING"):
+            record["module_loading"] = mode
+        return record
+
+    def _outside_allocator(self, index: int, uuid: str, usage: dict[str, Usage]) -> tuple[int, str] | None:
+        now, before = usage.get(uuid), (self._before or {}).get(uuid)
+        held, source = _own_bytes(now), "process"
+        if held is None and now and before and not before.processes and len(now.processes) <= 1:
+            held, source = now.used_bytes - before.used_bytes, "device"  # only where no one else can have changed it
+        outside = None if held is None else held - self._cuda.allocator(index).reserved_bytes
+        return (outside, source) if outside is not None and outside > 0 else None
+
+
+def _own_bytes(usage: Usage | None) -> int | None:
+    return usage.processes.get(os.getpid()) if usage else None
+
+
+def _worker_contexts(usage: dict[str, Usage], indices: dict[str, int]) -> list[Context]:
+    found = []
+    for worker in multiprocessing.active_children():
+        listed = [
+            Context(index=indices.get(uuid), bytes=gpu.processes[worker.pid])
+            for uuid, gpu in usage.items()
+            if worker.pid in gpu.processes
+        ]
+        threads = (read_text(path).strip() for path in Path(f"/proc/{worker.pid}/task").glob("*/comm"))
+        found += listed or [Context(index=None, bytes=None)] * (_CONTEXT_THREAD in threads)
+    return found

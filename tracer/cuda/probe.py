@@ -1,0 +1,118 @@
+"""Joins the CUDA probes to a session, each at its moment."""
+
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from stallscope.schema.gpu import GpuRecord, Tally
+
+from ..probes.guard import Guard
+from ..session import Session
+from . import nccl
+from .api import Allocator, Cuda
+from .contexts import Contexts
+from .device_timeline import DeviceTimeline
+from .startup import StartupProbe, take_from
+from .transfers import TransferProbe
+
+
+class CudaProbe:
+    def __init__(self, session: Session, cuda: Cuda) -> None:
+        self._session, self._cuda = session, cuda
+        names = ("start-up", "memory", "copy", "NCCL")
+        self._guards = {name: Guard(session, f"CUDA {name}", essential=False) for name in names}
+        self._timeline_guard = Guard(session, "CUDA timeline")
+        self._record = GpuRecord()
+        self._contexts = Contexts(cuda)
+        note_usage = self._guards["memory"].protect(self._contexts.note_usage_before)
+        self._startup = StartupProbe(self._guards["start-up"], cuda, note_usage)
+        self._log = nccl.NcclLog(Path(session.spec.spool, f"nccl-{session.record['rank']}.log"))
+        self._device: DeviceTimeline | None = None
+        self._warm: Allocator | None = None
+
+    def install(self) -> None:
+        session, guards = self._session, self._guards
+        guards["start-up"].protect(self._startup.install)()
+        if dist.is_available():
+            guards["NCCL"].patch(dist, "init_process_group", self._joining, lambda token, result: None)
+        for count in (1, 2):
+            session.after_steps(count, self._timeline_guard.protect(self._follow_gpu))
+        # NVML takes milliseconds, so it is asked in warm-up.
+        for count in {1, max(1, session.warmup - 1)}:
+            session.after_steps(count, guards["memory"].protect(self._survey))
+        session.after_steps(max(1, session.warmup), guards["memory"].protect(self._read_warm_allocator))
+        session.before_record_is_saved += [
+            self._timeline_guard.protect(self._drain),
+            guards["memory"].protect(self._read_allocator),
+            guards["start-up"].protect(self._estimate_module_loading),
+            guards["NCCL"].protect(self._read_nccl),
+        ]
+
+    def _joining(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if str(args[0] if args else kwargs.get("backend")).lower() not in ("gloo", "mpi"):
+            self._log.prepare()
+
+    def _follow_gpu(self) -> None:
+        """From the second step on. The first is start-up, which is the host's time."""
+        if self._device is not None or self._cuda_busy_capturing():
+            return
+        index = self._contexts.own_gpu()
+        if index is None or not self._cuda.allocator(index).allocated_bytes:
+            return
+        self._record.update(GpuRecord(steps=0, copies={}, syncs={}, syncs_after_copy=0))
+        self._device = self._session.timeline.device = DeviceTimeline(
+            self._timeline_guard, self._cuda, index, self._record
+        )
+        self._session.record["timeline"], self._session.record["gpu"] = "device", self._record
+        self._guards["copy"].protect(TransferProbe(self._guards["copy"], self._cuda, self._device).install)()
+
+    def _cuda_busy_capturing(self) -> bool:
+        return bool(self._cuda.contexts()) and self._cuda.capturing()
+
+    def _survey(self) -> None:
+        if (index := self._device.index if self._device else self._contexts.own_gpu()) is not None:
+            self._record.update(self._contexts.survey(index))
+            self._session.record["gpu"] = self._record
+            if self._device and self._record["gpus_used"] > 1:
+                self._session.recorder.note(f"the rank uses several GPUs, and the budget follows GPU {index}")
+
+    def _read_warm_allocator(self) -> None:
+        if "index" in self._record:
+            self._warm = self._cuda.allocator(self._record["index"])
+
+    def _over(self) -> bool:
+        return self._session.stopping or not self._session.active
+
+    def _drain(self) -> None:
+        if self._device is not None and self._over():
+            self._device.drain()
+
+    def _read_allocator(self) -> None:
+        if self._over() and "index" not in self._record:  # the script ended before its first step did
+            self._survey()
+        if "index" not in self._record:
+            return
+        now = self._cuda.allocator(self._record["index"])
+        self._record["reserved_bytes"] = now.peak_reserved_bytes
+        if (pinned := self._cuda.pinned_bytes()) is not None:
+            self._record["pinned_bytes"] = max(pinned, self._record.get("pinned_bytes", 0))
+        if self._warm is not None:
+            self._record["allocations"] = Tally(count=max(0, now.driver_calls - self._warm.driver_calls))
+            self._record["allocation_retries"] = max(0, now.retries - self._warm.retries)
+            if self._over():  # what the script does after its last step is no part of one
+                self._warm = None
+
+    def _estimate_module_loading(self) -> None:
+        if self._device and self._device.steady_compute_ns is not None and self._over():
+            self._startup.estimate_module_loading(self._device.steady_compute_ns)
+
+    def _read_nccl(self) -> None:
+        if not (self._over() or self._session.steps_done < self._session.warmup):
+            return
+        log, startup = self._log.read(), self._session.record["startup_ns"]
+        if found := nccl.transports(log):
+            self._record["transports"] = found
+        span = nccl.init_ns(log)
+        if span and "nccl" not in startup and take_from(startup, ("model_sync", "rendezvous", "setup"), span):
+            startup["nccl"] = span
