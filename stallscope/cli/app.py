@@ -3,9 +3,11 @@
 import typer
 
 from . import jobs
+from .compare import compare
 from .demo import demo
 from .doctor import doctor
 from .import_traces import import_traces
+from .report import report
 from .run import run
 from .running import THEN_THE_SCRIPTS_OWN
 from .sweep import sweep
@@ -22,6 +24,8 @@ app = typer.Typer(
 app.command()(demo)
 app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
 app.command()(sweep)
+app.command()(report)
+app.command()(compare)
 app.add_typer(jobs.app, name="jobs")
 app.command()(doctor)
 

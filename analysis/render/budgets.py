@@ -1,0 +1,173 @@
+"""The tables of step times, budgets and start-up."""
+
+from collections.abc import Sequence
+
+from stallscope.schema import CAUSES
+
+from .. import wording
+from ..startup import total
+from ..trial_report import Entry
+from ..verdict import MEANING
+from . import figures
+from .blocks import Bar, Block, Cell, Table, Text
+from .labels import Labels
+from .summary import verdict_text
+
+FEW = 4  # configs that fit side by side, each with its difference
+_NOTABLE = 0.03  # of a step
+
+
+def in_order(configs: Sequence[Entry]) -> list[Entry]:
+    """A long list has the baseline first, and then the fastest."""
+    if len(configs) <= 2 * FEW:
+        return list(configs)
+    others = sorted(configs[1:], key=lambda c: c["difference"]["slowdown"] if c["difference"] else float("inf"))
+    return [configs[0], *others]
+
+
+def cause_text(cause: str) -> Text:
+    return Text(cause, cause=cause)
+
+
+def pace(config: Entry) -> str:
+    intervals = config["intervals"]
+    text = f"Step: {figures.with_margin(config['step_ms'], intervals['step_ms'])} ms"
+    text += f" (median {wording.ms(config['step_median_ms'])}, longest {wording.ms(config['step_max_ms'])})"
+    text += f", {figures.number(config['samples_per_s'])} samples/s" if config["samples_per_s"] else ""
+    text += f", {figures.number(config['epoch_s'])} s an epoch" if config["epoch_s"] else ""
+    text += f", and {wording.ms(config['validation_ms'])} a step of validation" if config["validation_ms"] else ""
+    return f"{text}. From {wording.counted(config['steps'], 'step')} in {wording.counted(config['repeats'], 'trial')}."
+
+
+def one_budget(config: Entry) -> list[Block]:
+    step, intervals = config["step_ms"], config["intervals"]["budget_ms"]
+    measured = {cause: spent for cause, spent in config["budget_ms"].items() if spent is not None}
+    rows: list[list[Cell]] = [
+        [
+            cause_text(cause),
+            figures.with_margin(spent, intervals[cause], step),
+            figures.percent(spent / step),
+            Bar(spent / step, cause),
+            Text(MEANING[cause], "faint"),
+        ]
+        for cause, spent in sorted(measured.items(), key=lambda item: (item[0] == "unexplained", -item[1]))
+    ]
+    margin = "± is the 95% interval over repeats." if config["repeats"] > 1 else "One trial gives no interval."
+    table = Table(["cause", "ms", "share", "", ""], "lrrlw", rows)
+    return [Text(pace(config)), table, Text(f"{margin} {_never_measured([config])}".strip(), "faint")]
+
+
+def _never_measured(configs: Sequence[Entry]) -> str:
+    causes = [cause for cause in CAUSES if all(config["budget_ms"][cause] is None for config in configs)]
+    return f"Not measured: {', '.join(causes)}." if causes else ""
+
+
+def configs_table(configs: Sequence[Entry], labels: Labels, best: Entry | None) -> list[Block]:
+    rows: list[list[Cell]] = []
+    for config in in_order(configs):
+        name = Text(config["id"], "good" if best and best["config"] == config["id"] else "plain")
+        step = figures.with_margin(config["step_ms"], config["intervals"]["step_ms"])
+        change = Text("base", "faint") if config["baseline"] else figures.change(config["difference"])
+        verdict = verdict_text(config["verdict"]) if config["status"] == "ok" else Text(config["status"], "bad")
+        rows.append([name, labels.short(config), step, figures.number(config["samples_per_s"]), change, verdict])
+    long_legend = len(labels.keys) > 1 and labels.is_grid
+    heads: list[str | Text] = [
+        "id",
+        "settings" if long_legend else labels.legend,
+        "step ms",
+        "samples/s",
+        "time",
+        "verdict",
+    ]
+    blocks: list[Block] = [Text(f"Settings: {labels.legend}")] if long_legend else []
+    return [*blocks, Table(heads, "lwrrrl", rows), Text(_key_to_changes(configs), "faint")]
+
+
+def _key_to_changes(configs: Sequence[Entry]) -> str:
+    differences = [config["difference"] for config in configs if config["difference"]]
+    per_sample = any(difference["basis"] == "sample" for difference in differences)
+    parts = [f"Time is the change from the baseline, per {'sample' if per_sample else 'step'}."]
+    if any(difference["significant"] is False for difference in differences):
+        parts.append("A change in brackets cannot be told from noise.")
+    if any(difference["significant"] is None for difference in differences):
+        parts.append("One with ? has too few repeats to tell.")
+    if any(config["repeats"] > 1 for config in configs):
+        parts.append("± is the 95% interval over repeats.")
+    return " ".join(parts)
+
+
+def against_baseline(configs: Sequence[Entry], labels: Labels) -> list[Block]:
+    return [Text(f"{labels.long(c)}: {c['difference']['summary']}") for c in configs if c["difference"]]
+
+
+def _with_change(value: float | None, change: float | None, scale: float) -> str | Text:
+    if value is None or change is None or abs(change) < _NOTABLE * scale:
+        return figures.number(value, scale)
+    return f"({figures.signed(change, scale)}) {figures.number(value, scale)}"
+
+
+def budgets(configs: Sequence[Entry]) -> list[Block]:
+    ran = [config for config in in_order(configs) if config["repeats"]]
+    if not ran:
+        return []
+    scale = ran[0]["step_ms"]
+    causes = [cause for cause in CAUSES if any(config["budget_ms"][cause] is not None for config in ran)]
+
+    def cell(config: Entry, *summed: str) -> str | Text:
+        changes = config["difference"]["delta_ms"] if config["difference"] else {}
+        spent, change = (total({cause: each.get(cause) for cause in summed}) for each in (config["budget_ms"], changes))
+        return _with_change(spent, change, scale)
+
+    key = "Milliseconds per step. In brackets: the difference from the baseline, where it is 3% of its step or more."
+    if len(ran) <= FEW:
+        rows: list[list[Cell]] = [[cause_text(cause), *(cell(config, cause) for config in ran)] for cause in causes]
+        rows.append([Text("step", "strong"), *(cell(config, *causes) for config in ran)])
+        table = Table(["cause", *(config["id"] for config in ran)], "l" + "r" * len(ran), rows)
+    else:
+        shown = [c for c in causes if c == "unexplained" or any(_is_notable(config, c) for config in ran)]
+        rest = [cause for cause in causes if cause not in shown]
+        groups = [[cause] for cause in shown] + [rest] * bool(rest)
+        rows = [[config["id"], *(cell(config, *group) for group in groups)] for config in ran]
+        table = Table(["id", *map(cause_text, shown), *["other"] * bool(rest)], "l" + "r" * len(groups), rows)
+        key += f" Other: {', '.join(rest)}." if rest else ""
+    return [table, Text(f"{key} {_never_measured(ran)}".strip(), "faint")]
+
+
+def _is_notable(config: Entry, cause: str) -> bool:
+    return abs(config["budget_ms"][cause] or 0) >= _NOTABLE * config["step_ms"]
+
+
+def startup(configs: Sequence[Entry], brief: bool) -> list[Block]:
+    started = [config for config in configs if total(config["startup_ms"])]
+    if not started:
+        return []
+    first, whole = started[0], total(started[0]["startup_ms"]) or 0
+    text = (
+        first["startup_verdict"]["summary"]
+        if len(configs) == 1
+        else f"{first['id']}: {first['startup_verdict']['summary']}"
+    )
+    shown = started
+    if brief and len(started) > FEW:
+        apart = sorted(started[1:], key=lambda config: -abs((total(config["startup_ms"]) or 0) - whole))
+        shown = [first, *apart[: FEW - 1]]
+        text += " Beside it are the configs whose start-up differs most."
+    times = [_startup_parts(config) for config in shown]
+    parts = [part for part in times[0] if any(each[part] is not None for each in times)]
+
+    def cell(each: Entry, part: str) -> str | Text:
+        change = None if each[part] is None else each[part] - (times[0][part] or 0)
+        return _with_change(each[part], change, max(whole, 1000))
+
+    if len(shown) <= FEW:
+        rows: list[list[Cell]] = [[part, *(cell(each, part) for each in times)] for part in parts]
+        heads = [f"{config['id']} ms" if len(configs) > 1 else "ms" for config in shown]
+        return [Text(text), Table(["part", *heads], "l" + "r" * len(shown), rows)]
+    rows = [[config["id"], *(cell(each, part) for part in parts)] for config, each in zip(shown, times, strict=True)]
+    return [Text(text), Table(["id", *(f"{part} ms" for part in parts)], "l" + "r" * len(parts), rows)]
+
+
+def _startup_parts(config: Entry) -> Entry:
+    cuda = config["cuda_startup_ms"] or {}
+    stages = {f"of it {stage}": cuda.get(stage) for stage in ("driver", "context", "module_loading", "allocations")}
+    return {**config["startup_ms"], **stages, "total": total(config["startup_ms"])}

@@ -1,0 +1,103 @@
+"""Puts the sections of a run's report, and of a comparison, in their order."""
+
+from stallscope.schema import CAUSES
+
+from ..startup import total
+from ..trial_report import Entry
+from . import budgets, figures, findings, summary
+from .blocks import Block, Card, Cell, Document, Section, Table, Text
+from .labels import Labels
+
+
+def of_report(report: Entry, brief: bool = True) -> Document:
+    """A brief one is for a terminal or a pull request."""
+    configs = report["configs"]
+    labels = Labels(configs)
+    sections = []
+    if len(configs) > 1:
+        sentences = budgets.against_baseline(configs, labels) if len(configs) <= budgets.FEW else []
+        table = budgets.configs_table(configs, labels, report["best"])
+        sections += [
+            Section("configs", "Configs", table + sentences),
+            Section("budget", "Budget", budgets.budgets(configs)),
+        ]
+    elif configs and configs[0]["repeats"]:
+        sections.append(Section("budget", "Budget", budgets.one_budget(configs[0])))
+    sections += [
+        Section("findings", "Findings", findings.findings(configs, brief)),
+        Section("startup", "Start-up", budgets.startup(configs, brief)),
+        Section(
+            "settings",
+            "Settings that did not apply as asked" if brief else "Asked and effective settings",
+            findings.effects_of_settings(configs, brief),
+        ),
+        Section("failures", "Failed trials", findings.failures(report["trials"], brief)),
+        Section("notes", "Notes", findings.notes(report, brief)),
+    ]
+    top = summary.summary(report, labels)
+    return Document(summary.title(report), summary.subtitle(report), top, [each for each in sections if each.blocks])
+
+
+def of_comparison(comparison: Entry) -> Document:
+    base, new = comparison["base"], comparison["new"]
+    top: list[Block] = [_outcome(comparison)]
+    if gate := comparison.get("gate"):
+        title = Text("Gate: passed", "good") if gate["passed"] else Text("Gate: failed", "bad")
+        top.append(Card(title, [("", gate["summary"])]))
+    top += [Text(warning, "warning") for warning in comparison["warnings"]]
+    known = {finding["kind"] for finding in base["findings"]}
+    fresh = {**new, "findings": [finding for finding in new["findings"] if finding["kind"] not in known]}
+    sections = [
+        Section("sides", "The two runs", [_sides(base, new)]),
+        Section("budget", "Difference by cause", [_by_part(comparison, "cause", "budget_ms", "delta_ms")]),
+        Section("findings", "Findings that are new", findings.findings([fresh], brief=True)),
+    ]
+    if total(base["startup_ms"]) and total(new["startup_ms"]):
+        sections.append(
+            Section("startup", "Start-up", [_by_part(comparison, "part", "startup_ms", "startup_delta_ms")])
+        )
+    subtitle = f"base: {base['path']} ({base['id']}), new: {new['path']} ({new['id']})"
+    return Document("Comparison", subtitle, top, [section for section in sections if section.blocks])
+
+
+def _outcome(comparison: Entry) -> Card:
+    slower = comparison["slowdown"] > 0
+    title = {
+        True: Text("New is slower", "bad") if slower else Text("New is faster", "good"),
+        False: Text("No clear difference", "strong"),
+        None: Text("Too few repeats to be sure", "strong"),
+    }[comparison["significant"]]
+    lines = [("", comparison["summary"])]
+    if interval := comparison["slowdown_interval"]:
+        lines.append(("Interval", f"{interval[0]:+.1%} to {interval[1]:+.1%} time per {comparison['basis']} (95%)"))
+    for label, key in (("Changed", "changed"), ("No effect", "without_effect")):
+        lines += [(label, figures.assignments(comparison[key]))] if comparison[key] else []
+    return Card(title, lines)
+
+
+def _sides(base: Entry, new: Entry) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            name,
+            figures.with_margin(side["step_ms"], side["intervals"]["step_ms"]),
+            figures.number(side["samples_per_s"]),
+            str(side["ranks"]),
+            str(side["repeats"]),
+            summary.verdict_text(side["verdict"]),
+        ]
+        for name, side in (("base", base), ("new", new))
+    ]
+    return Table(["run", "step ms", "samples/s", "ranks", "repeats", "verdict"], "lrrrrl", rows)
+
+
+def _by_part(comparison: Entry, head: str, times: str, changes: str) -> Table:
+    base, new, delta = comparison["base"][times], comparison["new"][times], comparison[changes]
+    scale = total(base)
+
+    def row(name: Cell, before: float | None, after: float | None, change: float | None) -> list[Cell]:
+        return [name, figures.number(before, scale), figures.number(after, scale), figures.signed(change, scale)]
+
+    parts = sorted((part for part in delta if delta[part] is not None), key=lambda part: -abs(delta[part]))
+    rows = [row(budgets.cause_text(p) if p in CAUSES else p, base.get(p), new.get(p), delta[p]) for p in parts]
+    rows.append(row(Text("total", "strong"), scale, total(new), total(delta)))
+    return Table([head, "base ms", "new ms", "difference"], "lrrr", rows)

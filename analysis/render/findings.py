@@ -1,0 +1,121 @@
+"""The findings, failures and notes of a run. What many configs share is said once."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .. import wording
+from ..trial_report import Entry
+from . import figures
+from .blocks import Block, Card, Table, Text
+
+_LOG_LINES = 12
+_MOST_CARDS = 6
+_MOST_NOTES = 12
+
+
+def advice(finding: Entry) -> list[tuple[str, str]]:
+    lines = [("Next", finding["next_step"])]
+    if settings := finding["settings"]:
+        words = (word for key, value in settings.items() for word in ("--set", f"{key}={figures.value_text(value)}"))
+        lines.append(("Try", shlex.join(words)))
+    if gain := finding.get("predicted_gain_ms"):
+        lines.append(("Gain", f"about {wording.ms(gain)} a step, predicted"))
+    return lines
+
+
+def findings(configs: Sequence[Entry], brief: bool) -> list[Block]:
+    """The baseline's come first. The others are shown as the config with most at stake has them."""
+    groups: dict[str, list[tuple[Entry, Entry]]] = defaultdict(list)
+    for config in configs:
+        for finding in config["findings"]:
+            if finding["kind"] != "setting_without_effect":
+                groups[finding["kind"]].append((config, finding))
+
+    def weight(pair: tuple[Entry, Entry]) -> tuple[bool, float]:
+        return pair[0] is not configs[0], -(pair[1]["at_stake_ms"] or 0)
+
+    ranked = sorted((sorted(group, key=weight) for group in groups.values()), key=lambda group: weight(group[0]))
+    timed = [group for group in ranked if group[0][1]["at_stake_ms"]]
+    left_out = timed[_MOST_CARDS:] if brief else []
+    blocks: list[Block] = [_card(group, len(configs) > 1) for group in ranked if group not in left_out]
+    if left_out:
+        kinds = ", ".join(group[0][1]["kind"] for group in left_out)
+        blocks.append(Text(f"Also, in the HTML and JSON reports: {kinds}.", "faint"))
+    return blocks
+
+
+def _card(group: list[tuple[Entry, Entry]], name_configs: bool) -> Card:
+    config, finding = group[0]
+    aside = []
+    if finding["at_stake_ms"] and config["step_ms"]:
+        share = finding["at_stake_ms"] / config["step_ms"]
+        aside.append(f"{wording.ms(finding['at_stake_ms'])} a step at stake ({share:.0%}), in {finding['cause']}")
+    aside += [f"rank {finding['rank']}"] if finding["rank"] is not None else []
+    aside += [f"on {finding['host']}"] if finding["host"] else []
+    lines = [("", finding["summary"])]
+    if evidence := figures.facts(finding["evidence"]):
+        lines.append(("Evidence", evidence))
+    lines += advice(finding)
+    if name_configs:
+        others = sorted({other["id"] for other, _ in group} - {config["id"]})
+        lines.append(("Config", config["id"] + (f"; also in {figures.listed(others)}" if others else "")))
+    return Card(
+        Text(finding["kind"].replace("_", " ").capitalize(), "strong", finding["cause"]), lines, ", ".join(aside)
+    )
+
+
+def effects_of_settings(configs: Sequence[Entry], brief: bool) -> list[Block]:
+    """What was asked beside what took effect. A brief report shows only where the two differ."""
+    outcomes: dict[tuple[str, str, str, bool, str], list[str]] = defaultdict(list)
+    for config in configs:
+        for key, effect in config["effective"].items():
+            asked = figures.value_text(config["settings"].get(key, effect["value"]))
+            got = figures.value_text(effect["value"])
+            if not brief or not effect["applied"] or (got != asked and effect["note"]):
+                outcomes[key, asked, got, effect["applied"], effect["note"] or ""].append(config["id"])
+    rows: list[list] = [
+        [f"{key}={asked}", got if applied else Text("no effect", "warning"), note, figures.listed(ids, 3)]
+        for (key, asked, got, applied, note), ids in sorted(outcomes.items(), key=lambda item: (item[0][3], item[0][0]))
+    ]
+    return [Table(["asked", "effective", "note", "configs"], "wwww", rows)] if rows else []
+
+
+def failures(trials: Sequence[Entry], brief: bool) -> list[Block]:
+    """Trials that failed in the same way share one log."""
+    groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for trial in trials:
+        if trial["status"] != "ok":
+            failure = trial["failure"] or {}
+            alike = failure.get("message", "") if brief else trial["config"] + failure.get("message", "")
+            groups[failure.get("kind", "failed"), alike].append(trial)
+    shown = list(groups.values())[: _MOST_CARDS if brief else None]
+    blocks: list[Block] = [_failure(group, brief) for group in shown]
+    if rest := [trial["id"] for group in list(groups.values())[len(shown) :] for trial in group]:
+        blocks.append(Text(f"Also failed, with logs in the HTML and JSON reports: {figures.listed(rest)}.", "faint"))
+    return blocks
+
+
+def _failure(group: list[Entry], brief: bool) -> Card:
+    first, failure = group[0], group[0]["failure"] or {}
+    where = [f"rank {failure['rank']}"] if failure.get("rank") is not None else []
+    where += [f"on {failure['host']}"] if failure.get("host") else []
+    lines = [("", failure.get("message") or "No reason was recorded.")]
+    lines += [("Settings", figures.assignments(first["settings"]))] if first["settings"] else []
+    lines += [("Likewise", figures.listed([trial["id"] for trial in group[1:]]))] if group[1:] else []
+    log = (failure.get("log_tail") or "").rstrip().splitlines()[-_LOG_LINES if brief else 0 :]
+    return Card(Text(f"{first['id']}: {failure.get('kind', 'failed')}", "bad"), lines, " ".join(where), "\n".join(log))
+
+
+def notes(report: Entry, brief: bool) -> list[Block]:
+    seen_in: dict[str, list[str]] = defaultdict(list)
+    for trial in report["trials"]:
+        for note in trial["notes"]:
+            seen_in[note].append(trial["id"])
+    texts = list(report["notes"]) + [
+        note if len(ids) == len(report["trials"]) else f"{figures.listed(ids, 4)}: {note}"
+        for note, ids in seen_in.items()
+    ]
+    if brief and len(texts) > _MOST_NOTES:
+        texts[_MOST_NOTES:] = [f"{len(texts) - _MOST_NOTES} more notes are in the HTML and JSON reports."]
+    return [Text(text) for text in texts]

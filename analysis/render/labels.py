@@ -1,0 +1,33 @@
+"""Short names for a sweep's configs, made from what it varies."""
+
+from collections.abc import Sequence
+
+from ..trial_report import Entry
+from .figures import assignments, value_text
+
+
+def varied_keys(configs: Sequence[Entry]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config["settings"])
+    return [key for key in keys if len({value_text(config["settings"].get(key)) for config in configs}) > 1]
+
+
+class Labels:
+    """A grid is labelled by its values, under a legend. Anything else is labelled by what differs from the baseline."""
+
+    def __init__(self, configs: Sequence[Entry]) -> None:
+        self.keys = varied_keys(configs)
+        self._base = configs[0]["settings"] if configs else {}
+        self.is_grid = len(self.keys) == 1 or (len(configs) > 3 and any(len(self._changed(c)) > 1 for c in configs))
+        self.legend = " / ".join(self.keys) if self.is_grid else "settings"
+
+    def short(self, config: Entry) -> str:
+        if self.is_grid:
+            return " / ".join(value_text(config["settings"].get(key)) for key in self.keys)
+        return assignments(self._changed(config)) or "baseline"
+
+    def long(self, config: Entry) -> str:
+        return f"{config['id']} ({assignments(self._changed(config)) or 'the baseline'})"
+
+    def _changed(self, config: Entry) -> Entry:
+        settings = config["settings"]
+        return {key: settings.get(key) for key in self.keys if settings.get(key) != self._base.get(key)}

@@ -1,0 +1,65 @@
+"""stallscope compare"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stallscope.errors import InputError
+from stallscope.units import parse_fraction
+
+from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, laid_out
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(metavar="BASE", help="The run folder from before the change.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The run folder from after it.")],
+    format: FormatOption = None,
+    output: OutputOption = None,
+    base_config: Annotated[str | None, typer.Option(metavar="ID", help="BASE's config.  [default: baseline]")] = None,
+    new_config: Annotated[str | None, typer.Option(metavar="ID", help="NEW's config.  [default: baseline]")] = None,
+    fail_if_slower: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Exit 1 if NEW is slower by more than this, such as 5%.")
+    ] = None,
+) -> None:
+    """Charge the difference between two runs to causes."""
+    limit = _limit(fail_if_slower)
+    base, new, chosen = base.expanduser(), new.expanduser(), chosen_format(format, output)
+    check_output(output, base, new)
+
+    from stallscope.analysis.compare import compare_runs
+    from stallscope.analysis.gate import gate
+    from stallscope.analysis.render.blocks import printable
+
+    comparison = compare_runs(base, new, base_config, new_config)
+    comparison["gate"] = outcome = None if limit is None else gate(comparison, limit)
+    emit(_rendered(comparison, chosen, output), output)
+
+    remarks = [f"warning: {warning}" for warning in comparison["warnings"]]
+    if outcome and not (outcome["passed"] and outcome["conclusive"]):
+        remarks.append(
+            f"{'warning: the gate passed' if outcome['passed'] else 'The gate failed'}. {outcome['summary']}"
+        )
+    if not (chosen is Format.text and is_stdout(output) and sys.stdout.isatty() and sys.stderr.isatty()):
+        for remark in remarks:
+            print(printable(remark), file=sys.stderr)
+    if outcome and not outcome["passed"]:
+        raise typer.Exit(1)
+
+
+def _limit(given: str | None) -> float | None:
+    try:
+        return None if given is None else parse_fraction(given)
+    except InputError as error:
+        raise InputError(f"--fail-if-slower: {error}") from None
+
+
+def _rendered(comparison: dict[str, Any], chosen: Format, output: Path | None) -> str:
+    from stallscope.analysis.render import document, spreadsheet, strict_json
+
+    if chosen is Format.json:
+        return strict_json.render(comparison)
+    if chosen is Format.csv:
+        return spreadsheet.of_comparison(comparison)
+    return laid_out(document.of_comparison(comparison), chosen is Format.markdown, output)

@@ -1,0 +1,103 @@
+"""Where results go, and in which format."""
+
+import os
+import shutil
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stallscope.errors import InputError
+
+if TYPE_CHECKING:
+    from stallscope.analysis.render.blocks import Document
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    html = "html"
+    markdown = "markdown"
+    csv = "csv"
+
+
+FormatOption = Annotated[
+    Format | None, typer.Option("--format", "-f", case_sensitive=False, help="[default: by --output's suffix, or text]")
+]
+OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")]
+
+_BY_SUFFIX = {".json": "json", ".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv"}
+_WIDTHS = (60, 120)
+_IN_ASCII = str.maketrans({"─": "-", "█": "#", "■": "*", "±": "~"})
+
+
+def chosen_format(given: Format | None, output: Path | None) -> Format:
+    return given or Format(_BY_SUFFIX.get(output.suffix.lower(), "text") if output else "text")
+
+
+def is_stdout(output: Path | None) -> bool:
+    return output is None or str(output) in ("-", "/dev/stdout")
+
+
+def check_output(output: Path | None, *runs: Path) -> None:
+    """Before the work is done, and so that a slip of the hand cannot replace what was measured."""
+    if output is None or is_stdout(output):
+        return
+    target = output.expanduser().resolve()
+    if target.is_dir():
+        raise InputError(f"--output {output} is a folder. Give a file's name.")
+    for run in (run.resolve() for run in runs):
+        if target == run / "run.json" or target.is_relative_to(run / "trials"):
+            raise InputError(f"--output {output} is among the run's own data. Give another file.")
+
+
+def laid_out(document: "Document", markdown: bool = False, output: Path | None = None) -> str:
+    """As text that suits where it is going, or as Markdown."""
+    if markdown:
+        from stallscope.analysis.render.markdown import render
+
+        return render(document)
+    from stallscope.analysis.render import terminal
+
+    if not is_stdout(output):
+        return terminal.render(document)
+    columns = shutil.get_terminal_size((terminal.PIPED_WIDTH, 0)).columns
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = terminal.render(document, min(max(columns, _WIDTHS[0]), _WIDTHS[1]), colour)
+    return text if "utf" in (sys.stdout.encoding or "").lower() else text.translate(_IN_ASCII)
+
+
+def emit(text: str, output: Path | None = None) -> None:
+    if output is None or is_stdout(output):
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+        sys.stdout.flush()
+        return
+    write_file(output, text.encode("utf-8", "replace"))
+
+
+def write_file(output: Path, content: bytes) -> None:
+    from stallscope.store.files import replacing
+
+    target = output.expanduser()
+    try:
+        if target.exists() and not target.is_file():  # a pipe or a device, which must stay one
+            target.write_bytes(content)
+        else:
+            with replacing(target.resolve()) as draft:
+                draft.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}. Choose another file with --output.") from None
+    print(f"Wrote {output}", file=sys.stderr)
+
+
+def show_run(path: Path) -> dict[str, Any]:
+    """Print a run's report, and write report.html into its folder."""
+    from stallscope.analysis.render.document import of_report
+    from stallscope.analysis.report import build_report
+
+    report = build_report(path)
+    emit(laid_out(of_report(report)))
+    return report
