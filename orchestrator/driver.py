@@ -13,7 +13,7 @@ from stallscope.errors import InputError
 from stallscope.machine import allowed_cores
 
 from .capacity import Node, local_gpus, nodes_needed, refusal, suitable, with_ranks
-from .embedded import connect, without_ray
+from .embedded import connect
 from .environment import LOOPBACK
 from .ledger import Ledger, run_record
 from .plan import Plan, PlannedTrial
@@ -40,12 +40,13 @@ class Outcome:
 class Session:
     """Ray starts when it is first needed, so that bad input is refused without it.
 
-    With no address it is an embedded one. `wait_s` is how long a cluster's nodes may take to join.
+    With no address it is an embedded one, and ranks get this process's environment as it is now.
+    `wait_s` is how long a cluster's nodes may take to join.
     """
 
     def __init__(self, address: str | None = None, wait_s: float = 0, runtime_env: dict[str, Any] | None = None):
         self._address, self._wait_s, self._runtime_env = address, wait_s, runtime_env
-        self._users_ray = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        self._env = dict(os.environ)  # Ray changes it, and the limit on open files
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._resources = ExitStack()
         self._connected = False
@@ -155,7 +156,7 @@ class Session:
         from .placement import has_uploaded_folder
 
         if self._address is None:
-            return Origin(PACKAGE, env=without_ray(os.environ) | self._users_ray, open_files=self._open_files)
+            return Origin(PACKAGE, env=self._env, open_files=self._open_files)
         uploaded = (self._runtime_env or {}).get("working_dir") or (os.getcwd() if has_uploaded_folder() else None)
         return Origin(PACKAGE, uploaded and os.path.abspath(uploaded))
 

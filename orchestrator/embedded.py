@@ -24,6 +24,7 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "no_grpc_proxy": "127.0.0.1,localhost",  # some of Ray's own connections would go through the user's proxy
 }
 OUT_OF_THE_WAY = {
     "RAY_worker_niceness": "0",
@@ -79,7 +80,7 @@ def _embedded() -> Iterator[str]:
     except OSError as error:
         raise StallscopeError(f"cannot write Ray's temporary folder: {error}. Free space, or set TMPDIR.") from None
     shared = {**QUIET, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": str(folder)}
-    with _head(folder, shared) as reply, patch.dict(os.environ, without_ray(os.environ) | shared, clear=True):
+    with _head(folder, shared) as reply, patch.dict(os.environ, _without_ray(os.environ) | shared, clear=True):
         import ray  # while the head starts
 
         address = reply()
@@ -94,7 +95,7 @@ def _embedded() -> Iterator[str]:
             ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
-def without_ray(env: Mapping[str, str]) -> dict[str, str]:
+def _without_ray(env: Mapping[str, str]) -> dict[str, str]:
     """The user's Ray variables are meant for their cluster."""
     return {name: value for name, value in env.items() if not name.startswith("RAY_")}
 
@@ -103,7 +104,7 @@ def without_ray(env: Mapping[str, str]) -> dict[str, str]:
 def _head(folder: Path, shared: dict[str, str]) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for the head's address."""
     private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-    env = absolute_python_path(without_ray(os.environ), os.getcwd()) | shared | OUT_OF_THE_WAY | private_home
+    env = absolute_python_path(_without_ray(os.environ), os.getcwd()) | shared | OUT_OF_THE_WAY | private_home
     read_end, write_end = os.pipe()
     with open(read_end) as replies, (folder / "head.log").open("w+", errors="replace") as log:
         command = [sys.executable, "-m", "stallscope.orchestrator.head", str(folder), str(write_end)]

@@ -46,7 +46,7 @@ def main(folder: str, reply: str) -> None:
         traceback.print_exc()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        reap.remove_shared_memory(reap.kill_descendants())
+        reap.kill_descendants()
         for scratch in Path(folder).glob(f"{SCRATCH_PREFIX}*"):
             remove_scratch(scratch)
         shutil.rmtree(folder, ignore_errors=True)

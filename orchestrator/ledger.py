@@ -79,6 +79,17 @@ def _refuse_changes(path: Path, stored: RunRecord, wanted: RunRecord, extend: bo
         )
 
 
+def _refuse_unusable(run: RunFolder) -> None:
+    path = run.path
+    nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    usable = nearest.is_dir() and os.access(nearest, os.R_OK | os.W_OK | os.X_OK)
+    if nearest == path and (not path.is_dir() or (usable and any(path.iterdir()))):
+        fix = "Choose another --out" + (", or add --resume to finish that run" if run.record.exists() else "")
+        raise InputError(f"{path} already exists and is not empty. {fix}; nothing was overwritten.")
+    if not usable:
+        raise InputError(f"cannot create the run folder {path}: {nearest} is no writable folder. Choose another --out.")
+
+
 def _extended(stored: RunRecord, wanted: RunRecord) -> RunRecord:
     plan = dict(wanted["plan"])
     for key in ("configs", "trials"):
@@ -102,11 +113,8 @@ class Ledger:
             _refuse_changes(path, stored, self._record, self._extend)
             self._record = _extended(stored, self._record)
             self._take_lock()
-        elif os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
-            other = ", or add --resume to finish that run" if self.run.record.exists() else ""
-            raise InputError(
-                f"{path} already exists and is not empty. Choose another --out{other}; nothing was overwritten."
-            )
+        else:
+            _refuse_unusable(self.run)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from statistics import fmean
+from statistics import median_low
 
 from stallscope.schema.records import TrialRecord
 
@@ -79,12 +79,13 @@ class Progress:
         return f"{trial} {self._labels[self._left[trial]]}".strip()
 
     def _time_left(self) -> str:
-        known = [*map(fmean, self._took.values()), *self._expected.values()]
+        # The median, because a first trial also waits for torch to be imported.
+        known = [*map(median_low, self._took.values()), *self._expected.values()]
         if not known or not self._left:
             return ""
         now, total = time.monotonic(), 0.0
         for trial, config in self._left.items():
-            expected = self._expected.get(trial) or fmean(self._took.get(config) or known)
+            expected = self._expected.get(trial) or median_low(self._took.get(config) or known)
             total += max(0, expected - (now - self._began.get(trial, now)))
         return f", about {_rounded(total / self._lanes)} left"
 

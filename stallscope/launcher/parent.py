@@ -7,10 +7,12 @@ import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import signal
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -41,6 +43,13 @@ def _touched_cuda() -> bool:
     return any(os.path.realpath(f"/proc/self/fd/{fd}") == "/dev/nvidia-uvm" for fd in os.listdir("/proc/self/fd"))
 
 
+def _import_the_tracer() -> None:
+    importlib.import_module("stallscope.launcher.supervisor")
+    for package in map(importlib.import_module, ("stallscope.tracer.probes", "stallscope.tracer.overrides")):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
 def _preload(modules: list[str]) -> Preloaded:
     check = "PYTORCH_NVML_BASED_CUDA_CHECK"  # should an import ask `is_available()`, the driver stays untouched
     own = check not in os.environ
@@ -52,9 +61,12 @@ def _preload(modules: list[str]) -> Preloaded:
         import_ns = time.perf_counter_ns() - start
     if own:
         del os.environ[check]
-    importlib.import_module("stallscope.launcher.supervisor")
-    # Not gc.freeze(): a full collection must cost a rank what it costs under torchrun, where it walks torch's objects.
+    _import_the_tracer()
     gc.collect()
+    for each in gc.get_objects():
+        if type(each) is weakref.finalize:  # a rank that ends need not unregister torch's operators
+            each.atexit = False
+    gc.freeze()  # a rank that walks these objects copies the pages that they are on
     loaded = frozenset(name.partition(".")[0] for name in sys.modules)
     return Preloaded(import_ns, loaded, frozenset(variables), _touched_cuda())
 

@@ -1,6 +1,7 @@
 """Turning a forked child into a rank that its script cannot tell from a new process."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -23,6 +24,7 @@ def become_rank(start: RankStart, born_with: dict[str, str]) -> NoReturn:
         os.environ.pop(name, None)
     os.environ.update({name: value for name, value in start.env.items() if born_with.get(name) != value})
     _reseed()
+    gc.callbacks.append(_thaw)
     _run(start)
 
 
@@ -31,6 +33,12 @@ def _reseed() -> None:
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+
+
+def _thaw(phase: str, info: dict[str, int]) -> None:
+    """A full collection must cost what it costs in a new process, where it also walks torch's objects."""
+    if phase == "start" and info["generation"] == 2:
+        gc.unfreeze()
 
 
 def _run(start: RankStart) -> NoReturn:

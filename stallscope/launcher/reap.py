@@ -6,12 +6,12 @@ import os
 import signal
 import time
 from collections import defaultdict
-from pathlib import Path
 
 from stallscope.machine import read_text
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+_SHM_MANAGER_S = 3  # two seconds after its last client has gone, it frees their files in /dev/shm and ends
 _PATIENCE_S = 20  # a process stuck in a driver or on a dead mount cannot be killed until the kernel lets go
 
 
@@ -48,23 +48,13 @@ def exited_children() -> dict[int, int]:
     return codes
 
 
-def kill_descendants() -> set[int]:
-    """Return once none is left, with the ids of those that were killed."""
-    killed: set[int] = set()
-    deadline = time.monotonic() + _PATIENCE_S
-    while (alive := descendants()) and time.monotonic() < deadline:
+def kill_descendants() -> None:
+    """Returns once none is left."""
+    began = time.monotonic()
+    while (alive := descendants()) and (waited_s := time.monotonic() - began) < _PATIENCE_S:
         for pid in alive:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        killed.update(alive)
-        time.sleep(0.005)
+            if waited_s > _SHM_MANAGER_S or not read_text(f"/proc/{pid}/comm").startswith("torch_shm_man"):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005 + waited_s / 10)
         exited_children()
-    return killed
-
-
-def remove_shared_memory(pids: set[int]) -> None:
-    """A killed loader leaves torch_PID_* behind, which would fill /dev/shm for the next trial."""
-    for path in Path("/dev/shm").glob("torch_*_*"):
-        if path.name.split("_")[1] in map(str, pids):
-            with contextlib.suppress(OSError):
-                path.unlink()

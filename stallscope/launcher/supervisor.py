@@ -29,7 +29,7 @@ def supervise(actor: Connection, born_with: dict[str, str]) -> None:
     except (EOFError, ConnectionError):
         pass
     finally:
-        reap.remove_shared_memory(reap.kill_descendants() | set(ranks))
+        reap.kill_descendants()
 
 
 def _listen(address: str) -> socket.socket:
