@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test cluster-test lint
 
 install: .venv/installed
 
@@ -16,6 +16,14 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# Needs root, and skips without it.
+cluster-test: install
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
+		! { test -x /usr/sbin/sshd && command -v rsync && command -v tc; } >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends openssh-server rsync iproute2; fi
+	$(BIN)/python -m pytest tests/hosts/test_cluster.py
 
 lint: install
 	$(BIN)/ruff check .

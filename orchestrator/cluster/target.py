@@ -90,7 +90,7 @@ def _find_dashboard(address: str) -> str | None:
 def _announced_dashboard(address: str) -> SplitResult | None:
     # Private, but the only way to ask a head without joining it as a driver, which only its own nodes can do.
     from ray._private import ray_constants, services
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     try:
         head = GcsClient(address=services.canonicalize_bootstrap_address_or_die(address))

@@ -88,11 +88,10 @@ def _links(nodes: list[dict[str, Any]], deadline: float) -> list[dict[str, Any]]
 
 def _on(node_id: str, function: Any, *args: Any) -> Any:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    there = {"ray.io/node-id": node_id}
     as_ranks_run = {"env_vars": {"RAY_worker_niceness": "0", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there, runtime_env=as_ranks_run)(function)
+    task = ray.remote(num_cpus=0, max_retries=0, label_selector=there, runtime_env=as_ranks_run)(function)
     return task.remote(*args)
 
 
