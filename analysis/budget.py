@@ -17,7 +17,7 @@ from .trial import Columns, Trial
 
 _STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
 _COLLECTIVE_COLUMNS = ["rank", "step", "group", "seq", "kind", "group_size", "payload_bytes"]
-_COLLECTIVE_COLUMNS += ["lead_ns", "exposed_ns", "runq_ns"]
+_COLLECTIVE_COLUMNS += ["lead_ns", "exposed_ns", "runq_ns", "duration_ns"]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from .grid import NS_PER_MS, Grid
 from .trial import Columns
 
 # In these some ranks can return before others have arrived, so a short exposure does not show who came last.
-_ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")
+ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Matched:
     last_rank: np.ndarray
     waiting_ms: np.ndarray  # for `last_rank` to arrive
     starved_ms: np.ndarray  # of the rest: the threads that move the data had no core
+    bounded: bool = False  # the collectives' whole lengths are known, and transfer cannot exceed the shortest
 
     @property
     def transfer_ms(self) -> np.ndarray:
@@ -43,12 +44,16 @@ def match(rows: Columns, grid: Grid) -> Matched:
     which = _dense(column("seq") * len(rows["group_names"]) + column("group"))
     last = _row_with_least(exposed, which)
     if "lead_ns" in rows:
-        one_sided = np.isin(rows["kind_names"], _ONE_SIDED)[column("kind")]
+        one_sided = np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
         if one_sided.any():
             last = np.where(one_sided, _row_with_least(-lead, which), last)
     waiting = np.maximum(exposed - exposed[last], 0)
     if "lead_ns" in rows:  # a rank is late only by its own work: the rest is how unevenly the last collective ended
         waiting = np.clip(lead[last] - lead, 0, waiting)
+    if bounded := "duration_ns" in rows:
+        duration = column("duration_ns")
+        two_sided = ~np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
+        waiting = np.maximum(waiting, (exposed - duration[_row_with_least(duration, which)]) * two_sided)
 
     runq = column("runq_ns")
     starved = np.minimum(runq[_row_with_least(-runq, which)], exposed - waiting)
@@ -63,6 +68,7 @@ def match(rows: Columns, grid: Grid) -> Matched:
         last_rank=rank[last],
         waiting_ms=waiting / NS_PER_MS,
         starved_ms=starved / NS_PER_MS,
+        bounded=bounded,
     )
 
 

@@ -86,5 +86,6 @@ def _of_machines(key: str) -> Reader:
 _DESCRIPTIONS: dict[str, Reader] = {
     **{name: _of_machines(key) for key, name in _HARDWARE.items()},
     "machine's memory in GiB": lambda trial: [round((m.get("memory_bytes") or 0) / 2**30) for m in trial["machines"]],
+    "GPU": lambda trial: filter(None, [(trial["gpu"] or {}).get("name")]),
     "torch version": lambda trial: filter(None, [trial["versions"].get("torch")]),
 }

@@ -39,7 +39,10 @@ def config_entry(config: ConfigRecord, trials: Sequence[Entry]) -> Entry:
         **{key: _mean([trial[key] for trial in repeats]) for key in PACE_KEYS},
         "budget_ms": _mean([trial["budget_ms"] for trial in repeats]) or dict.fromkeys(CAUSES),
         "startup_ms": _mean([trial["startup_ms"] for trial in ok]) or dict.fromkeys((*STARTUP_PARTS, "cuda_context")),
-        **{key: _mean([trial[key] for trial in ok]) for key in ("cuda_startup_ms", "network", "memory")},
+        **{
+            key: _mean([trial[key] for trial in ok])
+            for key in ("cuda_startup_ms", "network", "memory", "gpu", "profile")
+        },
     }
     if entry["samples_per_step"]:
         entry["samples_per_s"] = entry["samples_per_step"] / entry["step_ms"] * 1000

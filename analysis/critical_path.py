@@ -36,6 +36,9 @@ def charge(own: Parts, comm_ms: np.ndarray, total_ms: np.ndarray, last: np.ndarr
     # the path runs through the end of its collective, which no single rank's steps show.
     handed_over = (total_ms.mean(axis=0) - total_ms[last, steps]).mean()
     handed_over = float(np.clip(handed_over, -moving.mean(), comm_ms.mean() - comm_ms[last, steps].mean()))
+    if matched.bounded and handed_over > 0:  # it is waiting, for a rank that was already late when the trace began
+        _charge_waiting(parts, own, steps, last, last, np.full(len(steps), handed_over))
+        handed_over = 0
     stretch = 1 + handed_over / moving.mean() if moving.any() else 1
     parts["transfer"] = (moving - starved) * stretch
     if "runq" in own:

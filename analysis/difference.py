@@ -52,6 +52,10 @@ def delta(base: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, 
     return {key: None if a is None and b is None else (b or 0) - (a or 0) for key, (a, b) in pairs.items()}
 
 
+def _memory_delta(base: dict[str, Any], new: dict[str, Any]) -> dict[str, float | None]:
+    return {key: None if None in (base.get(key), new.get(key)) else new[key] - base[key] for key in base | new}
+
+
 def difference(base: Entry, new: Entry, change: Change, significant: bool | None) -> Entry:
     real, void = changed_settings(base, new)
     entry = {
@@ -59,6 +63,8 @@ def difference(base: Entry, new: Entry, change: Change, significant: bool | None
         "samples_per_s": {"base": base["samples_per_s"], "new": new["samples_per_s"]},
         "delta_ms": delta(base["budget_ms"], new["budget_ms"]),
         "startup_delta_ms": delta(base["startup_ms"], new["startup_ms"]),
+        "cuda_startup_delta_ms": delta(base["cuda_startup_ms"], new["cuda_startup_ms"]),
+        "memory_delta_bytes": _memory_delta(base["memory"] or {}, new["memory"] or {}),
         "basis": basis(base, new),
         "slowdown": change.ratio - 1,
         "slowdown_interval": None if change.low is None or change.high is None else [change.low - 1, change.high - 1],

@@ -32,6 +32,11 @@ def node_use(trial: Trial) -> NodeUse:
     return NodeUse(dict(series))
 
 
+def _largest(trial: Trial, name: str) -> int | None:
+    gpus: list[Any] = [record.get("gpu", {}) for record in trial.ranks.values()]
+    return max((gpu[name] for gpu in gpus if name in gpu), default=None)
+
+
 def memory_use(trial: Trial, use: NodeUse) -> dict[str, Any]:
     """Peaks on the fullest node. PSS is over the ranks and their workers."""
     of_rank = {int(name): peak for (_, name), peak in use.peaks("pss_bytes").items()}
@@ -43,4 +48,5 @@ def memory_use(trial: Trial, use: NodeUse) -> dict[str, Any]:
         "host_peak_bytes": max(of_host.values(), default=0) or None,
         "shm_peak_bytes": max(use.peaks("shm_used_bytes").values(), default=None),
         "swap_peak_bytes": max(use.peaks("swap_used_bytes").values(), default=None),
+        **{f"gpu_{name}": _largest(trial, name) for name in ("context_bytes", "reserved_bytes", "pinned_bytes")},
     }

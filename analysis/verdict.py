@@ -84,6 +84,10 @@ def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
     if budget.causes_ms[cause] is None:
         return cannot_tell("the trace does not show the model's work")
     verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
+    if cause == "host" and any(record.get("timeline") == "device" for record in trial.ranks.values()):
+        verdict["summary"] += " The GPU is idle meanwhile, waiting for the host to launch work."
+    if cause == "host" and trial.run["source"] == "import":
+        verdict["summary"] += " The profiler adds to this time."
     if cause == "host" and trial.run["source"] != "import" and not len(budget.batches["rank"]):
         verdict["summary"] += " No loader or batch function was found, so this includes making the batches."
     return verdict

@@ -1,12 +1,12 @@
 """Findings: a closed set of things worth knowing about a trial, each with its evidence and the next thing to try."""
 
-from . import cpu, host, inputs, memory, network, setup
+from . import cpu, gpu_setup, gpu_steps, host, inputs, memory, network, setup
 from .finding import KINDS, Evidence, Finding
 
 __all__ = ["KINDS", "Evidence", "Finding", "by_weight", "findings_of"]
 
-_TIMED_RULES = (inputs.find, cpu.find, network.find, host.find)
-_UNTIMED_RULES = (memory.find, setup.find)
+_TIMED_RULES = (inputs.find, cpu.find, network.find, host.find, gpu_steps.find)
+_UNTIMED_RULES = (memory.find, setup.find, gpu_setup.find)
 
 
 def findings_of(evidence: Evidence) -> list[Finding]:

@@ -38,6 +38,20 @@ KINDS = {
     "swapping": "The node swapped during the trial.",
     "unsharded_loader": "Ranks train on the same data.",
     "constant_sampler_epoch": "Every epoch has the same order.",
+    "exposed_copies": "The GPU waits for copies from the host.",
+    "pageable_non_blocking": "Non-blocking copies are made from pageable memory.",
+    "sync_after_copy": "A sync comes right after a non-blocking copy.",
+    "host_syncs": "The host waits for the GPU many times a step.",
+    "host_paced_compute": "The GPU keeps up with the launches, so part of `compute` may be idle time.",
+    "driver_allocations": "The allocator calls the driver during steps.",
+    "kernel_loading": "Kernels are loaded during steps.",
+    "slow_cuda_start": "CUDA is slow to start, or compiles PTX.",
+    "stray_contexts": "Ranks have contexts on GPUs that they do not train on.",
+    "worker_contexts": "Loader workers have CUDA contexts.",
+    "shared_gpu": "A rank shares its GPU with another rank or process.",
+    "context_memory": "A context holds much GPU memory, or is not needed.",
+    "pinned_memory": "Pinned memory threatens the host.",
+    "nccl_over_tcp": "NCCL uses TCP sockets.",
     "setting_without_effect": "A setting reached nothing.",
 }
 _NOTABLE_SHARE = 0.03
@@ -76,11 +90,12 @@ class Evidence:
     nodes: NodeUse
     maybe_budget: Budget | None
     traffic: dict[str, Any] | None
+    gpu: dict[str, Any] | None = None
 
     def timed(self) -> "TimedEvidence | None":
         if self.maybe_budget is None or any(record.get("unsupported") for record in self.trial.ranks.values()):
             return None
-        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic)
+        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic, self.gpu)
 
 
 @dataclass(frozen=True)
@@ -89,6 +104,7 @@ class TimedEvidence:
     nodes: NodeUse
     budget: Budget
     traffic: dict[str, Any] | None
+    gpu: dict[str, Any] | None = None
 
     def notable(self, *parts: str, share: float = _NOTABLE_SHARE) -> bool:
         return self.budget.part_ms(*parts) >= share * self.budget.step_ms > 0

@@ -116,7 +116,10 @@ def _transfer(evidence: TimedEvidence) -> Finding:
 def _other_wait(evidence: TimedEvidence) -> Finding:
     if evidence.trial.run["source"] == "import":
         summary = "The step waits for the DataLoader. A profiler trace does not show why."
-        return finding("input_wait", summary, "Run the script under `stallscope trace` to see what its loader does.")
+        advice = "Run the script under `stallscope trace` to see what its loader does."
+        if any(record.get("loaders") for record in evidence.trial.ranks.values()):
+            advice = f"It has no workers, so nothing is loaded during compute: try some. {advice}"
+        return finding("input_wait", summary, advice)
     workers = evidence.workers
     return finding(
         "input_wait",

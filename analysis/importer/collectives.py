@@ -20,6 +20,7 @@ class Collectives:
     start_ns: Times
     lead_ns: list[int | None]
     exposed_ns: Times
+    duration_ns: Times
 
 
 def kernel_messages(trace: Trace, kernels: DeviceWork) -> list[Message]:
@@ -65,4 +66,5 @@ def find_collectives(trace: Trace, work: DeviceWork, steps: Steps, exposed: Span
         trace.origin_ns + np.maximum(own_end - exposed_ns, 0),
         [lead if known else None for lead, known in zip(leads, previous_end >= 0, strict=True)],
         exposed_ns,
+        (events["end"] - events["start"])[rows],
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .roles import DEVICE, Role
+from .roles import DEVICE, H2D, Role
 from .spans import Spans, Times
 from .trace import Trace, spans_of
 
@@ -67,7 +67,8 @@ def unseen_work(trace: Trace, work: DeviceWork) -> Spans:
 
     It is busy with something that the trace lacks: lost events, or another process.
     """
-    queued = Spans.of(np.maximum(work.launched, 0), work.events["start"])
+    waiting = work.where(~np.isin(work.events["role"], H2D))  # a copy may be waiting for the host to stage it
+    queued = Spans.of(np.maximum(waiting.launched, 0), waiting.events["start"])
     gaps = (queued | trace.spans(Role.SYNC)) - work.spans() - trace.spans(Role.HOST_COLLECTIVE)
     long = gaps.ends - gaps.starts > _LAUNCH_LATENCY_NS
     return Spans(gaps.starts[long], gaps.ends[long])

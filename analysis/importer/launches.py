@@ -20,11 +20,12 @@ class Launch:
 
     ranks: dict[int, list[Window]]  # each rank's windows, in the order of time
     notes: list[str] = field(default_factory=list)
+    least_ranks: int = 1
 
     @property
     def world_size(self) -> int:
         stated = (window.world_size or 0 for windows in self.ranks.values() for window in windows)
-        return max(*stated, max(self.ranks) + 1)
+        return max(*stated, max(self.ranks) + 1, self.least_ranks)
 
 
 def read_windows(paths: Sequence[Path], say: Callable[[str], None]) -> list[Window]:

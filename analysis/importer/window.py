@@ -41,6 +41,7 @@ class Window:
     collectives: Collectives
     startup_ns: dict[str, int | None]
     gpu: GpuRecord | None
+    loads_in_process: bool  # its DataLoader has no workers
     notes: list[str]
     unsupported: list[str]
 
@@ -70,6 +71,7 @@ def read_window(path: Path) -> Window:
         collectives=find_collectives(trace, work, steps, parts.get("comm_ns", NOTHING)),
         startup_ns=_startup(trace, steps, driver),
         gpu=describe_gpu(trace, work, steps) if len(work) else None,
+        loads_in_process=any("SingleProcess" in trace.names[name] for name in trace.select(Role.LOADER)["name"]),
         notes=_notes(trace, work, steps, unseen),
         unsupported=_unsupported(trace, work),
     )
@@ -124,10 +126,7 @@ def _notes(trace: Trace, work: DeviceWork, steps: Steps, unseen: float) -> list[
 def _unsupported(trace: Trace, work: DeviceWork) -> list[str]:
     """Why the budget cannot carry a verdict."""
     if not len(work) and len(trace.select(Role.LAUNCH, Role.NCCL_CALL)):
-        return [
-            "The job ran on a GPU and the trace has no GPU events, so these are the host's times only. "
-            "Profile with ProfilerActivity.CUDA."
-        ]
+        return ["the job ran on a GPU and the trace has only the host's events: profile with ProfilerActivity.CUDA"]
     if collectives_unseen(trace, work):
-        return ["The trace has NCCL calls without their kernels, so communication cannot be told from an idle GPU."]
+        return ["the trace has NCCL calls without their kernels, so communication looks like an idle GPU"]
     return []

@@ -67,19 +67,19 @@ def _collective_rows(rank: int, launch: Launch, numbers: list[list[int]]) -> Row
     rows = []
     for window, steps in zip(launch.ranks[rank], numbers, strict=True):
         found = window.collectives
-        times = zip(found.start_ns.tolist(), found.lead_ns, found.exposed_ns.tolist(), strict=True)
-        for message, step, (start, lead, exposed) in zip(found.messages, found.step.tolist(), times, strict=True):
+        for i, message in enumerate(found.messages):
             rows.append(
                 {
                     "rank": rank,
-                    "step": steps[step],
+                    "step": steps[found.step[i]],
                     "group": message.group or "unnamed",
                     "kind": message.kind or "unknown",
                     "group_size": min(message.group_size or launch.world_size, launch.world_size),
                     "payload_bytes": message.payload_bytes,
-                    "start_ns": start,
-                    "lead_ns": lead,
-                    "exposed_ns": exposed,
+                    "start_ns": int(found.start_ns[i]),
+                    "lead_ns": found.lead_ns[i],
+                    "exposed_ns": int(found.exposed_ns[i]),
+                    "duration_ns": int(found.duration_ns[i]),
                 }
             )
     return rows
@@ -122,6 +122,8 @@ def _rank_record(rank: int, windows: list[Window], world_size: int) -> RankRecor
         unsupported=list(dict.fromkeys(why for window in windows for why in window.unsupported)),
         traces=[window.path.name for window in windows],
     )
+    if first.loads_in_process:
+        record["loaders"] = [{"kind": "DataLoader", "num_workers": 0}]
     if first.host:
         record["host"] = first.host
     if isinstance(first.pid, int):

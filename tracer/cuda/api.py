@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -106,6 +106,10 @@ class Cuda:
 
     def new_event(self) -> Event:
         return torch.cuda.Event(enable_timing=True)
+
+    def on(self, index: int) -> AbstractContextManager[Any]:
+        """Querying an event would create a context on the current GPU, in a script that never calls set_device."""
+        return torch.cuda.device(index)
 
     def stream(self, index: int) -> Any:
         return torch.cuda.current_stream(index)

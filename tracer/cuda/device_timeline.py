@@ -57,9 +57,12 @@ class DeviceTimeline:
         self._recent: deque[Segment] = deque(maxlen=_RECENT_SEGMENTS)
         self._stalls = [self._timeline.totals[column] for column in STALLS]
         self._collective_end_ns = 0
+        self._marking = False
 
     def switched(self, ended: int, begun: int, span_ns: int) -> None:
-        timeline = self._timeline
+        if self._marking:  # the garbage collector has interrupted the use of events
+            return
+        timeline, self._marking = self._timeline, True
         try:
             if get_ident() != timeline.thread:  # autograd's thread: the training thread is waiting for it
                 timeline.short_waits_ns += span_ns
@@ -71,11 +74,14 @@ class DeviceTimeline:
             if begun == FORWARD:
                 self.clock.follow_stream()
             if len(self.segments) % _READ_EVERY == 0:
-                self.clock.read()
+                with self._cuda.on(self.index):
+                    self.clock.read()
                 if len(self.segments) > _MOST_SEGMENTS:
                     raise OverflowError("the step does not end")
         except Exception as error:
             self._give_up(error)
+        finally:
+            self._marking = False
 
     def set_aside(self, start_ns: int, end_ns: int) -> None:
         for segment in reversed(self.segments):
@@ -109,12 +115,16 @@ class DeviceTimeline:
         try:
             if not self._pending or self._cuda.capturing():
                 return len(self._pending)
-            self.clock.read()
-            while self._pending and self._finished(self._pending[0]):
-                self._store(self._pending[0])
-                self._pending.popleft()
+            self._marking = True
+            with self._cuda.on(self.index):
+                self.clock.read()
+                while self._pending and self._finished(self._pending[0]):
+                    self._store(self._pending[0])
+                    self._pending.popleft()
         except Exception as error:
             self._give_up(error)
+        finally:
+            self._marking = False
         return len(self._pending)
 
     def _finished(self, pending: _Pending) -> bool:

@@ -3,7 +3,6 @@
 import os
 import re
 import socket
-import sys
 from pathlib import Path
 
 _TRANSPORT = re.compile(r"Channel \d+.* -> .* via (P2P|SHM|NET|COLLNET)(/[A-Za-z_]\w*)?(\S*/GDRDMA)?")
@@ -15,14 +14,13 @@ class NcclLog:
     def __init__(self, own_path: Path) -> None:
         self._own_path = own_path
         self._path: Path | None = None
-        self._relayed = 0
 
     def prepare(self) -> None:
         """Before NCCL starts. Logging that the user has set up is read if it can be, and never redirected."""
         level, file = os.environ.get("NCCL_DEBUG", "").upper(), os.environ.get("NCCL_DEBUG_FILE")
         if file:
             self._path = Path(file.replace("%h", socket.gethostname().split(".")[0]).replace("%p", str(os.getpid())))
-        elif level in ("", "VERSION", "WARN"):
+        elif level in ("", "VERSION"):
             self._path = self._own_path
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=str(self._path))
 
@@ -30,12 +28,7 @@ class NcclLog:
         if self._path is None or not self._path.is_file():
             return ""
         with self._path.open(errors="replace") as file:
-            text = file.read(_MOST_BYTES)
-        if self._path == self._own_path:
-            warnings = [line for line in text.splitlines() if "NCCL WARN" in line]
-            sys.stderr.writelines(f"{line}\n" for line in warnings[self._relayed :])
-            self._relayed = len(warnings)
-        return text
+            return file.read(_MOST_BYTES)
 
 
 def transports(log: str) -> list[str]:

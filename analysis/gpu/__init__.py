@@ -1,0 +1,1 @@
+"""What the ranks' GPUs did and held, for the report."""
