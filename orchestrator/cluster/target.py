@@ -14,6 +14,7 @@ from . import launcherfile
 from .tunnel import DASHBOARD_PORT, tunnel
 
 _FORMS = "Give the dashboard (http://HOST:8265), the head (HOST:6379), or auto on a node of the cluster."
+_HTTP = b"HTTP/"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", "0.0.0.0")
 
 
@@ -71,10 +72,13 @@ def _find_dashboard(address: str) -> str | None:
             return address.rstrip("/")
         head = str(parts.hostname)
         try:
-            if _speaks_http(head, parts.port or 0):
-                return f"http://{parts.netloc}"
+            answer = _answer(head, parts.port or 0)
         except OSError as error:
             raise StallscopeError(f"no Ray answers at {address}: {error.strerror or error}. {_FORMS}") from None
+        if answer == _HTTP:
+            return f"http://{parts.netloc}"
+        if answer[:1].isalnum():  # a head's first frame is binary; Ray would try any other server for minutes
+            raise InputError(f"the server at {address} is not Ray. {_FORMS}")
     announced = _announced_dashboard(address)
     if announced is None:
         return None
@@ -82,7 +86,7 @@ def _find_dashboard(address: str) -> str | None:
     if host in _LOOPBACK and head and not _is_here(head):
         host = head  # our own loopback may lead to another cluster
     try:
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}" if _speaks_http(host, port) else None
+        return f"http://{f'[{host}]' if ':' in host else host}:{port}" if _answer(host, port) == _HTTP else None
     except OSError:
         return None
 
@@ -102,13 +106,14 @@ def _announced_dashboard(address: str) -> SplitResult | None:
     return urlsplit(f"//{found.decode()}") if found else None
 
 
-def _speaks_http(host: str, port: int) -> bool:
+def _answer(host: str, port: int) -> bytes:
+    """How a server's reply to an HTTP request begins."""
     with socket.create_connection((host, port), timeout=10) as connection:
         connection.sendall(b"GET /api/version HTTP/1.0\r\n\r\n")
         try:
-            return connection.recv(5) == b"HTTP/"
+            return connection.recv(len(_HTTP))
         except ConnectionResetError:
-            return False
+            return b""
 
 
 def _is_here(host: str) -> bool:

@@ -82,7 +82,7 @@ def _limits(node: Facts) -> Iterator[tuple[str, str]]:
     if node["swap_used_bytes"] > 0.05 * (node["memory_bytes"] or GIB):
         yield "swap", f"has {size(node['swap_used_bytes'])} in swap. Free memory, or a step may wait for the disk."
     if (node["shm_free_bytes"] or 0) < GIB:
-        advice = "Loader workers pass batches through it and die of a bus error: enlarge it (docker --shm-size)."
+        advice = "If loader workers fill it, they die of a bus error. Enlarge it (docker --shm-size)."
         yield "small_shm", f"has {size(node['shm_free_bytes'])} free in /dev/shm. {advice}"
     if node["rdma_devices"] and node["memlock_bytes"] != "unlimited":
         advice = "NCCL needs `ulimit -l unlimited`, set before `ray start`, to use its RDMA devices."

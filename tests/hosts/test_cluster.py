@@ -126,6 +126,10 @@ def test_another_token_is_refused(site):
     assert "needs its authentication token" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_port_that_is_not_rays_is_refused_at_once(site):
+    assert "is not Ray" in site.run("stallscope", "jobs", "list", "--address", "10.213.0.1:22", expect=2).stderr
+
+
 def test_the_dashboard_listens_only_on_the_heads_loopback(site):
     assert [line.split()[3] for line in site.on(0, "ss -Hltn sport = :8265").stdout.splitlines()] == ["127.0.0.1:8265"]
 
