@@ -12,7 +12,7 @@ from stallscope.schema.tables import STEPS
 from . import critical_path
 from .collectives import Matched, match
 from .grid import NS_PER_MS, Grid, measured_grid
-from .own_time import CAUSE_OF_PART, own_time_ms
+from .own_time import CAUSE_OF_PART, crowding, own_time_ms
 from .trial import Columns, Trial
 
 _STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
@@ -78,7 +78,7 @@ def budget_of(trial: Trial) -> Budget | None:
     del steps
     batches = trial.columns("batches")
     own = own_time_ms(trial, grid, recorded, batches)
-    collectives = match(trial.columns("collectives", _COLLECTIVE_COLUMNS), grid)
+    collectives = match(trial.columns("collectives", _COLLECTIVE_COLUMNS), grid, crowding(own, grid))
 
     nothing = np.zeros(grid.shape, np.float32)
     comm, validation = recorded.get("comm", nothing), recorded.get("validation", nothing)

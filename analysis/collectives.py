@@ -32,7 +32,8 @@ class Matched:
         return self.exposed_ms - self.waiting_ms - self.starved_ms
 
 
-def match(rows: Columns, grid: Grid) -> Matched:
+def match(rows: Columns, grid: Grid, crowding: np.ndarray) -> Matched:
+    """`crowding` is, for each rank and step, how far its cores were all taken: from 0 to 1."""
     cells = grid.cells(rows)
     inside = cells >= 0
     rank, step = np.divmod(cells[inside], len(grid.steps))
@@ -55,7 +56,8 @@ def match(rows: Columns, grid: Grid) -> Matched:
         two_sided = ~np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
         waiting = np.maximum(waiting, (exposed - duration[_row_with_least(duration, which)]) * two_sided)
 
-    runq = column("runq_ns")
+    # gloo's threads also queue behind each other while cores are idle. That is the backend's latency, not starvation.
+    runq = (column("runq_ns") * crowding[rank, step]).astype(np.int64)
     starved = np.minimum(runq[_row_with_least(-runq, which)], exposed - waiting)
     return Matched(
         rank=rank,

@@ -51,6 +51,8 @@ class BackwardProbe:
             if not session.steps_done and self._passes > _UNRECOGNISED_AFTER and session.spec.steps:
                 session.stop()
             session.proceed()
+            if self._timeline.phase == HOST:  # no module was called, so this was the forward pass
+                self._timeline.phase = LOSS
             resumed = self._timeline.switch(BACKWARD)
             session.validation.backward()
         self._depth += 1
@@ -71,7 +73,7 @@ class BackwardProbe:
 
     def _end_wait(self) -> None:
         if self._wait is not None:
-            self._waits.pause(self._wait, copying_is_compute=True)
+            self._waits.pause(self._wait, blocking=False, copying_is_compute=True)
 
     def _left(self, token: Any, result: Any) -> None:
         resumed, hook, began = token

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..timeline import BACKWARD, COMM
 from .guard import RAISED, Guard
 from .tensors import size_bytes, tensors_in
-from .waits import Waits
+from .waits import Wait, Waits
 
 # Method -> kind, and which argument holds the whole message. Names differ between torch versions.
 _METHODS = {
@@ -47,7 +47,7 @@ class CollectiveProbe:
         self.guard = guard
         self._waits = waits
         self._session, self._timeline = guard.session, guard.session.timeline
-        self._pending: dict[int, tuple[tuple[int, int], int]] = {}  # by id: a reference would keep its tensors alive
+        self._pending: dict[int, tuple[Wait | None, tuple[int, int], int]] = {}  # by id: a reference holds tensors
 
     def install(self) -> None:
         if not dist.is_available():
@@ -78,13 +78,17 @@ class CollectiveProbe:
         message = args[argument] if 0 < argument < len(args) else ()
         payload = size_bytes(list(message) if kind == "buffers" else tensors_in(message))
         number = self._waits.number(name, kind, size)
-        return self._waits.begin(), number, payload
+        blocking = not getattr(kwargs.get("opts", args[-1]), "asyncOp", True)
+        return self._waits.begin(), number, payload, blocking
 
     def _launched(self, token: Any, work: Any) -> None:
-        wait, number, payload = token
+        wait, number, payload, blocking = token
         if work is not RAISED and isinstance(work, dist.Work):
-            self._waits.abandon(wait)
-            self._pending[id(work)] = (number, payload)
+            if blocking:  # the wait follows at once, and the launch is part of it
+                self._waits.pause(wait, blocking=False)
+            else:
+                self._waits.abandon(wait)
+            self._pending[id(work)] = (wait if blocking else None, number, payload)
             if len(self._pending) > _MOST_PENDING:
                 del self._pending[next(iter(self._pending))]
         else:
@@ -94,4 +98,4 @@ class CollectiveProbe:
     def _waiting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._in_training_thread() or (launched := self._pending.pop(id(args[0]), None)) is None:
             return None
-        return self._waits.begin(), *launched
+        return self._waits.begin(launched[0]), *launched[1:], True

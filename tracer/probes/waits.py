@@ -12,8 +12,8 @@ _WATCHED_STEP_NS = 3_000_000  # shorter steps are not worth the reading of other
 
 @dataclass(slots=True)
 class Wait:
-    start_ns: int
-    lead_ns: int
+    start_ns: int = 0
+    lead_ns: int = 0
     resumed: int = 0
     total_before: int = 0
     watched: bool = False
@@ -26,21 +26,20 @@ class Waits:
     def __init__(self, session: Session) -> None:
         self.threads = ThreadGroup()
         self._session, self._timeline = session, session.timeline
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._ended_at = self._threads_read_at = self._timeline.since
 
     def number(self, group: str, kind: str, size: int) -> tuple[int, int]:
         """The channel and the sequence number of the group's next collective."""
-        self._counts[group] += 1
-        return self._session.recorder.channel(group, kind, size), self._counts[group]
+        self.counts[group] += 1
+        return self._session.recorder.channel(group, kind, size), self.counts[group]
 
     def begin(self, wait: Wait | None = None) -> Wait:
         """Start a wait, or go on with a paused one."""
         timeline = self._timeline
         resumed = timeline.switch(COMM)
-        if wait is None or wait.exposed_ns < SHORT_NS:
-            exposed = wait.exposed_ns if wait else 0
-            wait = Wait(timeline.since, timeline.since - self._ended_at, exposed_ns=exposed)
+        wait = wait or Wait()
+        wait.start_ns, wait.lead_ns = timeline.since, max(0, timeline.since - self._ended_at - wait.exposed_ns)
         wait.resumed, wait.total_before = resumed, timeline.totals[COMM]
         wait.watched = self._session.last_step_ns >= _WATCHED_STEP_NS
         if wait.watched and timeline.since - self._threads_read_at > 2 * SHORT_NS:
@@ -48,13 +47,13 @@ class Waits:
             self._threads_read_at = timeline.since
         return wait
 
-    def pause(self, wait: Wait, *, copying_is_compute: bool = False) -> None:
+    def pause(self, wait: Wait, *, blocking: bool = True, copying_is_compute: bool = False) -> None:
         timeline = self._timeline
         timeline.switch(wait.resumed)
         span = timeline.totals[COMM] - wait.total_before
         stall = timeline.stalls.pop(COMM, NO_STALL)
         if stall is NO_STALL:
-            timeline.short_waits_ns += 0 if copying_is_compute else span
+            timeline.short_waits_ns += span * blocking
         else:
             wait.runq_ns += stall.runq_ns
             if wait.watched:
