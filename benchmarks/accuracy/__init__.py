@@ -1,0 +1,1 @@
+"""How often the verdict names the fault that was imposed. See docs/benchmarks.md."""
