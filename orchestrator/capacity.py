@@ -72,7 +72,7 @@ def refusal(nodes: list[Node], plan: Plan, embedded: bool) -> str | None:
         f" with {gpus} GPU{'s' * (gpus > 1)}, one for each rank" if gpus else ""
     )
     kinds = Counter((node.cpus, node.gpus) for node in nodes).items()
-    have = ", ".join(f"{n} node{'s' * (n > 1)} ({cpus} cores, {gpus} GPUs)" for (cpus, gpus), n in kinds)
+    have = ", ".join(f"{n} node{'s' * (n > 1)} (cores: {cpus}, GPUs: {gpus})" for (cpus, gpus), n in kinds)
     if len(nodes) >= wanted and gpus:
         fix = "Lower ranks_per_node, or set network.backend to gloo to let ranks share a GPU."
     else:

@@ -134,7 +134,7 @@ class Session:
         wanted = min(plan.parallel, plan.repeats)
         count = size * min(wanted, len(candidates) // size)
         if count < size * plan.parallel:
-            say(f"note: {count // size} trials run at a time, not {plan.parallel}: each needs a repeat and nodes")
+            say(f"note: parallel is {count // size}, not {plan.parallel}: each lane needs its own nodes and repeats")
         if len(same := [node for node in candidates if node.host in earlier_hosts]) >= count:
             candidates = same
         held = [member for member in self._crew.members if member.node in candidates] if self._crew else []

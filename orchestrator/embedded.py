@@ -44,7 +44,11 @@ _LONGEST_TEMPORARY_FOLDER = 18  # up to 89 bytes are added to it, and a socket's
 @contextmanager
 def connect(address: str | None, runtime_env: dict[str, Any] | None = None) -> Iterator[str | None]:
     """Ray is initialised inside. With no address, an embedded Ray runs for just that long, in the folder yielded."""
-    with _embedded() if address is None else _cluster(address, runtime_env) as folder:
+    with (
+        _embedded() if address is None else _cluster(address, runtime_env) as folder,
+        # Whatever its options, Ray prints news of dead nodes on standard output, which is for results.
+        patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None, create=True),
+    ):
         yield folder
 
 

@@ -42,6 +42,10 @@ def _wrap(modules: list[ModuleType], name: str, handler: Callable[..., Any]) -> 
         os.supports_dir_fd.add(wrapped)
 
 
+def protect_files(view: View) -> None:
+    Guard(view).install()
+
+
 class Guard:
     """Handlers take the original function, then its arguments under the names that it gives them."""
 

@@ -1,6 +1,7 @@
 """Turning a forked child into a rank that its script cannot tell from a new process."""
 
 import faulthandler
+import functools
 import gc
 import os
 import pickle
@@ -8,8 +9,9 @@ import sys
 from typing import NoReturn
 
 from stallscope.tracer.rank import run_rank
+from stallscope.tracer.spawned.lineage import preparations
 
-from .guard import Guard
+from .guard import protect_files
 from .messages import STACK_SIGNAL, RankStart
 
 
@@ -44,7 +46,9 @@ def _thaw(phase: str, info: dict[str, int]) -> None:
 def _run(start: RankStart) -> NoReturn:
     faulthandler.register(STACK_SIGNAL, os.open(start.stacks, os.O_WRONLY | os.O_CREAT), all_threads=True)
     os.chdir(start.view.root + start.view.workdir)
-    Guard(start.view).install()
+    protect = functools.partial(protect_files, start.view)
+    protect()
+    preparations.append(protect)  # for the ranks that the script spawns
     run_rank(start.spec)
 
 
