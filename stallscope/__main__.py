@@ -1,5 +1,6 @@
 """The entry point of `stallscope` and `python -m stallscope`."""
 
+import io
 import sys
 
 from stallscope.errors import StallscopeError
@@ -14,6 +15,8 @@ def main() -> None:
 
         from stallscope.cli.app import app
 
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a path's letters must not end a report in an ASCII locale
+            sys.stdout.reconfigure(errors="backslashreplace")
         app(prog_name="stallscope")
     except StallscopeError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--large", action="store_true", help="several times the compute for the same traffic")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--loading", choices=["loader", "function", "none"], default="loader")
+    parser.add_argument("--pause-ms", type=float, default=0)
     parser.add_argument("--no-sync", action="store_true")
     parser.add_argument("--traceml", action="store_true", help="mark the steps, as TraceML needs")
     args = parser.parse_args()
@@ -165,6 +166,8 @@ def main() -> None:
             optimizer.step()
             ends.append(time.perf_counter())
             between_steps(model, step, habits, args.data)
+            if args.pause_ms:
+                time.sleep(args.pause_ms / 1000)
     print(f"step_ms {(ends[-1] - ends[WARMUP - 1]) * 1000 / (len(ends) - WARMUP)} with {len(heap)} objects", flush=True)
     dist.barrier()
     time.sleep(0.2 * args.traceml)  # gloo can hang when it is torn down right after a collective

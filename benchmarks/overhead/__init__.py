@@ -1,0 +1,1 @@
+"""What the tracer costs a step, in time, storage and memory. See docs/benchmarks.md."""
