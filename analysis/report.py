@@ -1,14 +1,16 @@
 """The report on a run folder, as plain data. Every output format is drawn from it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from stallscope.schema import FORMAT
 
-from .budget import budget_of
+from .budget import Budget, budget_of
 from .configs import config_entry
 from .ranking import add_differences, best_config
-from .trial import Run, load_run
+from .studies import studies_of
+from .trial import Run, Trial, load_run
 from .trial_report import Entry, trial_entry
 
 
@@ -16,8 +18,16 @@ def build_report(path: Path | str) -> Entry:
     return report_on(load_run(Path(path)))
 
 
-def report_on(run: Run) -> Entry:
-    trials = [trial_entry(trial, budget_of(trial)) for trial in run.trials]
+def report_on(run: Run, observe: Callable[[Trial, Budget], None] | None = None) -> Entry:
+    """`observe` sees each trial's budget, which is too large to keep."""
+
+    def entry_of(trial: Trial) -> Entry:
+        budget = budget_of(trial)
+        if budget and observe:
+            observe(trial, budget)
+        return trial_entry(trial, budget)
+
+    trials = [entry_of(trial) for trial in run.trials]
     by_config: dict[str, list[Entry]] = defaultdict(list)
     for trial in trials:
         by_config[trial["config"]].append(trial)
@@ -31,5 +41,6 @@ def report_on(run: Run) -> Entry:
         "trials": trials,
         "configs": configs,
         "best": best_config(configs, by_config),
+        "studies": studies_of(configs, by_config),
         "notes": run.notes,
     }

@@ -1,8 +1,20 @@
 """Find out why a PyTorch DDP job is slow, what to change, and whether the change worked."""
 
+import importlib
+import os
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stallscope.analysis.library import Results
 
 __version__ = "0.1.0"
+
+
+def load(path: str | os.PathLike[str]) -> "Results":
+    """Open a run folder as pandas frames: `configs`, `trials`, `steps`, `budgets` and `findings`."""
+    # Imported here and by name, because every traced rank imports this package and must not load pandas.
+    return importlib.import_module("stallscope.analysis.library").Results(path)
 
 
 def step() -> None:

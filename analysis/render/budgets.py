@@ -9,7 +9,7 @@ from ..startup import total
 from ..trial_report import Entry
 from ..verdict import MEANING
 from . import figures
-from .blocks import Bar, Block, Cell, Table, Text
+from .blocks import NOT_MEASURED, Bar, Block, Cell, Table, Text
 from .labels import Labels
 from .summary import verdict_text
 
@@ -39,7 +39,7 @@ def pace(config: Entry) -> str:
     return f"{text}. From {wording.counted(config['steps'], 'step')} in {wording.counted(config['repeats'], 'trial')}."
 
 
-def one_budget(config: Entry) -> list[Block]:
+def one_budget(config: Entry, brief: bool) -> list[Block]:
     step, intervals = config["step_ms"], config["intervals"]["budget_ms"]
     measured = {cause: spent for cause, spent in config["budget_ms"].items() if spent is not None}
     rows: list[list[Cell]] = [
@@ -52,6 +52,8 @@ def one_budget(config: Entry) -> list[Block]:
         ]
         for cause, spent in sorted(measured.items(), key=lambda item: (item[0] == "unexplained", -item[1]))
     ]
+    absent = [] if brief else [cause for cause in CAUSES if cause not in measured]
+    rows += [[cause_text(cause), NOT_MEASURED, NOT_MEASURED, "", Text(MEANING[cause], "faint")] for cause in absent]
     margin = "± is the 95% interval over repeats." if config["repeats"] > 1 else "One trial gives no interval."
     table = Table(["cause", "ms", "share", "", ""], "lrrlw", rows)
     return [Text(pace(config)), table, Text(f"{margin} {_never_measured([config])}".strip(), "faint")]
@@ -106,12 +108,12 @@ def _with_change(value: float | None, change: float | None, scale: float) -> str
     return f"({figures.signed(change, scale)}) {figures.number(value, scale)}"
 
 
-def budgets(configs: Sequence[Entry]) -> list[Block]:
+def budgets(configs: Sequence[Entry], brief: bool) -> list[Block]:
     ran = [config for config in in_order(configs) if config["repeats"]]
     if not ran:
         return []
     scale = ran[0]["step_ms"]
-    causes = [cause for cause in CAUSES if any(config["budget_ms"][cause] is not None for config in ran)]
+    causes = [cause for cause in CAUSES if not brief or any(config["budget_ms"][cause] is not None for config in ran)]
 
     def cell(config: Entry, *summed: str) -> str | Text:
         changes = config["difference"]["delta_ms"] if config["difference"] else {}
@@ -124,7 +126,7 @@ def budgets(configs: Sequence[Entry]) -> list[Block]:
         rows.append([Text("step", "strong"), *(cell(config, *causes) for config in ran)])
         table = Table(["cause", *(config["id"] for config in ran)], "l" + "r" * len(ran), rows)
     else:
-        shown = [c for c in causes if c == "unexplained" or any(_is_notable(config, c) for config in ran)]
+        shown = [c for c in causes if not brief or c == "unexplained" or any(_is_notable(config, c) for config in ran)]
         rest = [cause for cause in causes if cause not in shown]
         groups = [[cause] for cause in shown] + [rest] * bool(rest)
         rows = [[config["id"], *(cell(config, *group) for group in groups)] for config in ran]

@@ -4,38 +4,53 @@ from stallscope.schema import CAUSES
 
 from ..startup import total
 from ..trial_report import Entry
-from . import budgets, figures, findings, summary
+from . import budgets, figures, findings, resources, studies, summary
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels
 
 
 def of_report(report: Entry, brief: bool = True) -> Document:
-    """A brief one is for a terminal or a pull request."""
-    configs = report["configs"]
-    labels = Labels(configs)
-    sections = []
-    if len(configs) > 1:
-        sentences = budgets.against_baseline(configs, labels) if len(configs) <= budgets.FEW else []
-        table = budgets.configs_table(configs, labels, report["best"])
-        sections += [
-            Section("configs", "Configs", table + sentences),
-            Section("budget", "Budget", budgets.budgets(configs)),
-        ]
-    elif configs and configs[0]["repeats"]:
-        sections.append(Section("budget", "Budget", budgets.one_budget(configs[0])))
+    """A brief one is for a terminal or a pull request. The full one has sections that hold only charts."""
+    configs, trials = report["configs"], report["trials"]
+    labels, ordered = Labels(configs), budgets.in_order(configs)
+    sections = _step_sections(report, labels, brief)
     sections += [
+        Section("difference", "From the baseline"),
+        *studies.sections(report, brief),
         Section("findings", "Findings", findings.findings(configs, brief)),
-        Section("startup", "Start-up", budgets.startup(configs, brief)),
+        Section("ranks", "Ranks and steps"),
+        Section("gpu", "GPU", resources.gpus(ordered, brief)),
+        Section("profile", "Profiled steps", resources.profiled(ordered)),
+        Section("startup", "Start-up", budgets.startup(ordered, brief)),
+    ]
+    if not brief:
+        sections += [
+            Section("traffic", "Traffic", resources.traffic(ordered)),
+            Section("memory", "Memory", resources.memory(ordered)),
+        ]
+    sections += [
         Section(
             "settings",
-            "Settings that did not apply as asked" if brief else "Asked and effective settings",
+            "Settings that did not apply as asked" if brief else "Asked and effective",
             findings.effects_of_settings(configs, brief),
         ),
-        Section("failures", "Failed trials", findings.failures(report["trials"], brief)),
+        Section("failures", "Failed trials", findings.failures(trials, brief)),
+        Section("hardware", "Hardware", [] if brief else resources.hardware(trials)),
         Section("notes", "Notes", findings.notes(report, brief)),
     ]
-    top = summary.summary(report, labels)
-    return Document(summary.title(report), summary.subtitle(report), top, [each for each in sections if each.blocks])
+    return Document(summary.title(report), summary.subtitle(report), summary.summary(report, labels), sections)
+
+
+def _step_sections(report: Entry, labels: Labels, brief: bool) -> list[Section]:
+    configs = report["configs"]
+    if len(configs) < 2:
+        return [
+            Section("budget", "Budget", budgets.one_budget(config, brief)) for config in configs if config["repeats"]
+        ]
+    table = budgets.configs_table(configs, labels, report["best"])
+    table += budgets.against_baseline(configs, labels) if len(configs) <= budgets.FEW else []
+    sections = [Section("configs", "Configs", table), Section("budget", "Budget", budgets.budgets(configs, brief))]
+    return sections if brief else sections[::-1]
 
 
 def of_comparison(comparison: Entry) -> Document:
@@ -57,7 +72,7 @@ def of_comparison(comparison: Entry) -> Document:
             Section("startup", "Start-up", [_by_part(comparison, "part", "startup_ms", "startup_delta_ms")])
         )
     subtitle = f"base: {base['path']} ({base['id']}), new: {new['path']} ({new['id']})"
-    return Document("Comparison", subtitle, top, [section for section in sections if section.blocks])
+    return Document("Comparison", subtitle, top, sections)
 
 
 def _outcome(comparison: Entry) -> Card:

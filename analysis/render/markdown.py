@@ -13,7 +13,7 @@ _LONG_TABLE = 15  # rows, above which it is folded away
 
 def render(document: Document) -> str:
     parts = [f"## {_escaped(document.title)}", _escaped(document.subtitle), *map(_block, document.summary)]
-    for section in document.sections:
+    for section in (section for section in document.sections if section.blocks):
         parts += [f"### {_escaped(section.title)}", *map(_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
 

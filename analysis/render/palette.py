@@ -1,4 +1,4 @@
-"""One colour for each cause, everywhere. They are Paul Tol's "muted" and "light" colours, made for colour-blind readers."""
+"""One colour for each cause, everywhere. They come from Paul Tol's schemes for colour-blind readers."""
 
 COLOURS = {
     "compute": "#88CCEE",

@@ -36,7 +36,7 @@ class _Page:
         lines = self.wrapped(Text(document.title, "strong")) + self.wrapped(Text(document.subtitle, "faint"))
         top = [line for block in document.summary for line in (Line(), *self.block(block, 0))]
         lines += top
-        for section in document.sections:
+        for section in (section for section in document.sections if section.blocks):
             rule = Line(" " + "─" * max(0, self.width - cell_len(section.title) - 1), "dim")
             lines += [Line(), Line.assemble(self.styled(Text(section.title, "strong")), rule)]
             previous: Block | None = None

@@ -6,6 +6,7 @@ from . import jobs
 from .compare import compare
 from .demo import demo
 from .doctor import doctor
+from .export import export
 from .import_traces import import_traces
 from .report import report
 from .run import run
@@ -26,6 +27,7 @@ app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
 app.command()(sweep)
 app.command()(report)
 app.command()(compare)
+app.command()(export)
 app.add_typer(jobs.app, name="jobs")
 app.command()(doctor)
 

@@ -9,7 +9,17 @@ import typer
 from stallscope.errors import InputError
 from stallscope.units import parse_fraction
 
-from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, laid_out
+from .output import (
+    Format,
+    FormatOption,
+    OutputOption,
+    check_output,
+    chosen_format,
+    emit,
+    is_stdout,
+    laid_out,
+    page_file,
+)
 
 
 def compare(
@@ -27,6 +37,7 @@ def compare(
     limit = _limit(fail_if_slower)
     base, new, chosen = base.expanduser(), new.expanduser(), chosen_format(format, output)
     check_output(output, base, new)
+    output = output or (page_file(new, "comparison.html") if chosen is Format.html else None)
 
     from stallscope.analysis.compare import compare_runs
     from stallscope.analysis.gate import gate
@@ -58,6 +69,10 @@ def _limit(given: str | None) -> float | None:
 def _rendered(comparison: dict[str, Any], chosen: Format, output: Path | None) -> str:
     from stallscope.analysis.render import document, spreadsheet, strict_json
 
+    if chosen is Format.html:
+        from stallscope.analysis.render import page
+
+        return page.of_comparison(comparison)
     if chosen is Format.json:
         return strict_json.render(comparison)
     if chosen is Format.csv:

@@ -93,11 +93,20 @@ def write_file(output: Path, content: bytes) -> None:
     print(f"Wrote {output}", file=sys.stderr)
 
 
+def page_file(run: Path, name: str = "report.html") -> Path | None:
+    """Megabytes of HTML are of no use on a terminal, so there they go into the run's folder."""
+    return run / name if sys.stdout.isatty() else None
+
+
 def show_run(path: Path) -> dict[str, Any]:
     """Print a run's report, and write report.html into its folder."""
-    from stallscope.analysis.render.document import of_report
-    from stallscope.analysis.report import build_report
+    from stallscope.analysis.render import document, page
+    from stallscope.store.layout import RunFolder
 
-    report = build_report(path)
-    emit(laid_out(of_report(report)))
+    report, html = page.of_run(path)
+    emit(laid_out(document.of_report(report)))
+    try:
+        emit(html, RunFolder(path).html_report)
+    except InputError as error:  # the trials are safe, and a full disk must not turn them into a failure
+        print(f"warning: {error}", file=sys.stderr)
     return report

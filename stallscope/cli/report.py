@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, laid_out
+from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, laid_out, page_file
 
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, from run, sweep, trace or import.")]
 
@@ -17,7 +17,11 @@ def report(path: RunPath, format: FormatOption = None, output: OutputOption = No
 
     path, chosen = path.expanduser(), chosen_format(format, output)
     check_output(output, path)
-    if chosen is Format.json:
+    if chosen is Format.html:
+        from stallscope.analysis.render import page
+
+        emit(page.of_run(path)[1], output or page_file(path))
+    elif chosen is Format.json:
         emit(strict_json.render(build_report(path)), output)
     elif chosen is Format.csv:
         emit(spreadsheet.of_report(build_report(path)), output)

@@ -17,7 +17,7 @@ class RunRecord(TypedDict):
 
     format: int
     version: str
-    source: Literal["sweep", "trace", "import"]
+    source: Literal["sweep", "trace", "import", "synthetic"]
     script: str | None
     args: list[str]
     configs: list[ConfigRecord]
@@ -69,6 +69,7 @@ class RankRecord(TypedDict, total=False):
     world_size: int
     host: str
     pid: int
+    parent_pid: int  # only for a rank that the script started itself
     state: Literal["running", "stopped", "finished", "failed"]
     error: dict[str, Any]  # type, message, time_ns, log_tail
     timeline: Literal["host", "device"]

@@ -1,0 +1,92 @@
+"""The HTML report: one file that opens offline, with Plotly's script inside it."""
+
+import importlib.util
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from stallscope import __version__
+from stallscope.errors import StallscopeError
+
+from ...closeup import Closeups
+from ...report import report_on
+from ...trial import load_run
+from ...trial_report import Entry
+from ...verdict import MEANING
+from .. import blocks, document
+from ..labels import Labels
+from ..palette import COLOURS
+from ..strict_json import plain
+from . import budget_charts, rank_charts, study_charts
+from .figure import Panel
+
+_HERE = Path(__file__).parent
+
+
+def of_run(path: Path) -> tuple[Entry, str]:
+    """The report and its page, from one reading of the run."""
+    run = load_run(path)
+    closeups = Closeups(len(run.record["configs"]))
+    report = report_on(run, closeups.observe)
+    labels = Labels(report["configs"])
+    configs = budget_charts.drawn(report["configs"])
+    panels = {
+        "budget": budget_charts.budgets(configs, labels, len(report["configs"])),
+        "difference": budget_charts.differences(configs, labels, report["best"]),
+        "startup": budget_charts.startup(configs, labels),
+        "memory": budget_charts.memory(configs, labels),
+        "ranks": rank_charts.panel(configs, labels, closeups),
+        **study_charts.panels(report),
+    }
+    return report, of_document(document.of_report(report, brief=False), panels)
+
+
+def of_comparison(comparison: Entry) -> str:
+    return of_document(document.of_comparison(comparison), {"budget": budget_charts.comparison(comparison)})
+
+
+def of_document(shown: blocks.Document, panels: Mapping[str, Panel | None] | None = None) -> str:
+    """`panels` are the charts at the top of sections, by the sections' names."""
+    charts = {name: panel for name, panel in (panels or {}).items() if panel and panel.views}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: blocks.printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("page.html.j2").render(
+        document=shown,
+        sections=[section for section in shown.sections if section.blocks or section.name in charts],
+        panels=charts,
+        figures=_for_a_script({name: list(panel.views.values()) for name, panel in charts.items()}),
+        plotly=Markup(_plotly_script() if charts else ""),
+        kind=lambda block: type(block).__name__,
+        as_text=blocks.as_text,
+        not_measured=blocks.NOT_MEASURED,
+        colours=COLOURS,
+        meanings=MEANING,
+        version=__version__,
+    )
+
+
+def _for_a_script(value: object) -> Markup:
+    """With no `<` in it, no text can end the script element."""
+    return Markup(json.dumps(plain(value), separators=(",", ":")).replace("<", "\\u003c"))
+
+
+def _plotly_script() -> str:
+    """Only Plotly's JavaScript is used, so its Python, which is slow to import, is not loaded."""
+    spec = importlib.util.find_spec("plotly")
+    try:
+        return (Path(spec.origin if spec and spec.origin else "").parent / "package_data/plotly.min.js").read_text(
+            "utf-8"
+        )
+    except OSError:
+        raise StallscopeError(
+            "the HTML report needs Plotly's script, which was not found: pip install plotly"
+        ) from None

@@ -1,0 +1,165 @@
+"""Charts of budgets: stacked by config, as a waterfall between two, and for start-up and memory."""
+
+from collections.abc import Sequence
+
+from stallscope.schema import CAUSES
+
+from ... import wording
+from ...startup import total
+from ...trial_report import Entry
+from ..budgets import in_order
+from ..labels import Labels
+from ..palette import COLOURS
+from ..resources import MEMORY
+from .figure import (
+    NEUTRAL,
+    PALE,
+    Figure,
+    Panel,
+    axis,
+    bars,
+    figure,
+    label,
+    one_view,
+    rows_axis,
+    rows_height,
+    stacked,
+    whiskers,
+)
+
+MOST_CONFIGS = 60
+_SLOWEST = 10
+# Greys, so that the colours stay the causes' own.
+_STARTUP = {
+    "import": "#c9d1dc",
+    "setup": "#5b677a",
+    "rendezvous": "#a9b4c3",
+    "model_sync": "#39424f",
+    "nccl": "#e4e8ee",
+    "cuda_context": COLOURS["cuda_context"],
+    "compile": "#4a5565",
+    "first_batch": "#717e92",
+    "warmup": "#97a3b4",
+}
+
+
+def drawn(configs: Sequence[Entry]) -> list[Entry]:
+    """Of very many configs: the baseline, the fastest and the slowest."""
+    ordered = in_order(configs)
+    return ordered if len(ordered) <= MOST_CONFIGS else ordered[: MOST_CONFIGS - _SLOWEST] + ordered[-_SLOWEST:]
+
+
+def name_of(config: Entry, labels: Labels) -> str:
+    return f"{config['id']}  {labels.short(config)}" if labels.keys else config["id"]
+
+
+def budgets(configs: Sequence[Entry], labels: Labels, of: int) -> Panel | None:
+    if not any(config["repeats"] for config in configs):
+        return None
+    caption = f"Rows are {labels.legend}. " if labels.is_grid else ""
+    caption += f"Shown are {len(configs)} of {of} configs: the fastest and the slowest. " * (len(configs) < of)
+    return one_view(_stacks(configs, [name_of(config, labels) for config in configs], caption))
+
+
+def _stacks(configs: Sequence[Entry], names: list[str], caption: str) -> Figure:
+    steps, intervals = [c["step_ms"] for c in configs], [c["intervals"]["step_ms"] for c in configs]
+    ends = [bounds[1] if bounds else step or 0 for step, bounds in zip(steps, intervals, strict=True)]
+    notes = [
+        {"x": end, "y": row, "xanchor": "left", "xshift": 4, "showarrow": False, "text": _end_text(config)}
+        for row, (config, end) in enumerate(zip(configs, ends, strict=True))
+    ]
+    return figure(
+        caption + ("Whiskers are the step's 95% interval over repeats." if any(intervals) else ""),
+        [*stacked([config["budget_ms"] for config in configs]), whiskers(steps, intervals)],
+        rows_height(len(configs)),
+        barmode="relative",
+        xaxis=axis("ms per step", range=[0, max(ends) * 1.1]),
+        yaxis=rows_axis(names),
+        annotations=notes,
+    )
+
+
+def _end_text(config: Entry) -> str:
+    if config["step_ms"]:
+        return wording.ms(config["step_ms"])
+    return f"<i>not measured: {'no steps' if config['status'] == 'ok' else config['status']}</i>"
+
+
+def differences(configs: Sequence[Entry], labels: Labels, best: Entry | None) -> Panel | None:
+    """It opens on the best config, or else on the one that differs most."""
+    compared = [config for config in configs if config["difference"]]
+    if not compared:
+        return None
+    first = max(compared, key=lambda c: (bool(best and best["config"] == c["id"]), abs(c["difference"]["slowdown"])))
+    views = {labels.long(c): [_waterfall(c["difference"], "baseline", c["id"])] for c in compared}
+    return Panel(views, compared.index(first))
+
+
+def comparison(compared: Entry) -> Panel:
+    return one_view(
+        _stacks([compared["base"], compared["new"]], ["base", "new"], ""), _waterfall(compared, "base", "new")
+    )
+
+
+def _waterfall(difference: Entry, before: str, after: str) -> Figure:
+    start, end = difference["step_ms"]["base"], difference["step_ms"]["new"]
+    moves = {cause: difference["delta_ms"][cause] or 0 for cause in CAUSES}
+    shown = sorted(
+        (c for c in CAUSES if abs(moves[c]) >= 0.005 * max(start, end)), key=lambda cause: -abs(moves[cause])
+    )
+    columns = [(before, 0.0, start, NEUTRAL)]
+    level = start
+    for cause in shown:
+        columns.append((cause, level, moves[cause], COLOURS[cause]))
+        level += moves[cause]
+    columns += [("all others", level, end - level, PALE), (after, 0.0, end, NEUTRAL)]
+    names, bases, heights, colours = map(list, zip(*columns, strict=True))
+    texts = [wording.ms(start), *(f"{'+' * (move > 0)}{wording.ms(move)}" for move in heights[1:-1]), wording.ms(end)]
+    places = list(range(len(columns)))
+    trace = {"type": "bar", "x": places, "base": bases, "y": heights, "marker": {"color": colours}, "text": texts}
+    levels = [base + height for base, height in zip(bases, heights, strict=True)]
+    thread = {
+        "type": "scatter",
+        "mode": "lines",
+        "x": places,
+        "y": levels,
+        "line": {"shape": "hv", "width": 1, "color": NEUTRAL},
+    }
+    return figure(
+        difference["summary"],
+        [
+            trace | {"textposition": "outside", "cliponaxis": False, "width": 0.6, "hoverinfo": "skip"},
+            thread | {"hoverinfo": "skip", "zorder": -1},
+        ],
+        300,
+        showlegend=False,
+        xaxis={"tickvals": places, "ticktext": [label(name) for name in names], "showgrid": False, "zeroline": False},
+        yaxis=axis("ms per step", range=[0, max(levels) * 1.12]),
+    )
+
+
+def startup(configs: Sequence[Entry], labels: Labels) -> Panel | None:
+    if not (started := [config for config in configs if total(config["startup_ms"])]):
+        return None
+    traces = stacked([config["startup_ms"] for config in started], _STARTUP)
+    yaxis = rows_axis([name_of(config, labels) for config in started])
+    on_cuda = any(config["startup_ms"]["cuda_context"] is not None for config in started)
+    caption = "" if on_cuda else "No CUDA context was measured."
+    return one_view(figure(caption, traces, rows_height(len(started)), barmode="stack", xaxis=axis("ms"), yaxis=yaxis))
+
+
+def memory(configs: Sequence[Entry], labels: Labels) -> Panel | None:
+    measured = [config for config in configs if any((config["memory"] or {}).values())]
+    if len(measured) < 2:
+        return None
+    traces = []
+    for key, colour in (
+        ("host_peak_bytes", NEUTRAL),
+        ("gpu_reserved_bytes", "#39424f"),
+        ("gpu_context_bytes", COLOURS["cuda_context"]),
+    ):
+        sizes = [config["memory"].get(key) for config in measured]
+        hover = [f"{MEMORY[key]}: {wording.size(size or 0)}" for size in sizes]
+        traces += [bars(MEMORY[key], [size and size / 1e9 for size in sizes], colour, hover)] * any(sizes)
+    yaxis = rows_axis([name_of(config, labels) for config in measured])
+    return one_view(figure("", traces, rows_height(len(measured)), xaxis=axis("peak GB"), yaxis=yaxis, showlegend=True))

@@ -1,0 +1,163 @@
+"""Charts of one trial: which rank is late in which step, each step's budget, and one step across ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from stallscope.schema.tables import STEP_PARTS
+
+from ... import wording
+from ...closeup import Closeup, RankInStep
+from ...timeline import RankTimeline, Row, read_timelines
+from ...trial_report import Entry
+from ...verdict import VERDICT_SHARE
+from ..labels import Labels
+from ..palette import COLOURS
+from .figure import NEUTRAL, PALE, Figure, Panel, axis, figure, label, rows_axis, rows_height
+
+_OWN, _WAITING = "own work", "waiting for a later rank"
+_MOST_SPANS = 40  # of each kind in a rank's step: the longest
+_SCALE = [[0, "#f7f8fa"], [0.3, "#aeb8c6"], [1, "#10151d"]]
+
+Span = tuple[str, float, float, str]  # what, from and for how many milliseconds, and the text on hovering
+
+
+def panel(configs: Sequence[Entry], labels: Labels, closeups: Mapping[str, Closeup]) -> Panel:
+    shown = [(config, closeups[config["id"]]) for config in configs if config["id"] in closeups]
+    return Panel({labels.long(config): [*_heat_map(each), _steps(each), *_timeline(each)] for config, each in shown})
+
+
+def _heat_map(closeup: Closeup) -> Iterator[Figure]:
+    """The scale's top is never below what a verdict needs, so that noise does not look like a straggler."""
+    late, ranks = closeup.lateness_ms, closeup.first_ranks
+    if len(ranks) < 2 or np.isnan(late[:, 0]).sum() == len(ranks) - 1:
+        return
+    band = int(ranks[1] - ranks[0])
+    trace = {
+        "type": "heatmap",
+        "x": closeup.first_steps,
+        "y": ranks + (band - 1) / 2,
+        "z": late.round(max(0, 3 - int(np.log10(closeup.step_ms)))),
+        "zmin": 0,
+        "zmax": max(float(np.nanmax(late)), VERDICT_SHARE * closeup.step_ms),
+        "colorscale": _SCALE,
+        "colorbar": {"title": {"text": "ms late", "side": "right"}, "thickness": 10, "outlinewidth": 0},
+        "hoverongaps": False,
+        "hovertemplate": f"rank %{{{'customdata' if band > 1 else 'y'}}}, step %{{x}}: %{{z}} ms late<extra></extra>",
+        **({"customdata": closeup.latest_rank} if band > 1 else {}),
+    }
+    caption = f"{closeup.trial.id}: each rank's time outside collectives, beyond the median rank's. A dark row is a straggler."
+    caption += f" Each row shows the latest of {band} ranks." * (band > 1)
+    caption += " Hatched rows are ranks whose steps are missing." * bool(np.isnan(late).any())
+    worst = int(np.nanargmax(late.mean(axis=1)))
+    notes = []
+    if band > 1 and late[worst].mean() >= VERDICT_SHARE * closeup.step_ms / 3:
+        rank = int(np.bincount(closeup.latest_rank[worst]).argmax())
+        notes.append(
+            {"xref": "paper", "x": 0.5, "y": rank, "text": f"rank {rank}", "ax": 0, "ay": -24, "bgcolor": "white"}
+        )
+    gaps = np.flatnonzero(np.isnan(late[:, 0]))
+    missing = {"type": "bar", "orientation": "h", "y": trace["y"][gaps], "width": band, "hovertext": "not measured"}
+    missing |= {
+        "base": int(closeup.first_steps[0]),
+        "x": [int(np.ptp(closeup.first_steps))] * len(gaps),
+        "marker": _hatched(),
+    }
+    yaxis = axis(
+        "rank",
+        autorange="reversed",
+        showgrid=False,
+        zeroline=False,
+        **({"dtick": 1} if len(ranks) * band <= 16 else {}),
+    )
+    xaxis = axis("step", showgrid=False, zeroline=False)
+    height = 90 + min(max(18 * len(ranks), 70), 380)
+    yield figure(
+        caption,
+        [trace, *[missing] * bool(len(gaps))],
+        height,
+        xaxis=xaxis,
+        yaxis=yaxis,
+        annotations=notes,
+        showlegend=False,
+    )
+
+
+def _hatched() -> Figure:
+    return {
+        "color": "white",
+        "pattern": {"shape": "/", "size": 5, "fgcolor": NEUTRAL, "bgcolor": "white", "solidity": 0.3},
+    }
+
+
+def _steps(closeup: Closeup) -> Figure:
+    digits, steps = max(0, 3 - int(np.log10(closeup.step_ms))), closeup.first_steps
+    traces = [
+        {
+            "type": "bar",
+            "name": cause,
+            "x": steps,
+            "y": values.round(digits),
+            "marker": {"color": COLOURS[cause], "line": {"width": 0}},
+            "hovertemplate": f"step %{{x}}, {cause}: %{{y}} ms<extra></extra>",
+        }
+        for cause, values in closeup.causes_ms.items()
+        if np.abs(values).max() >= 0.002 * closeup.step_ms
+    ]
+    band = int(np.diff(steps).min()) if len(steps) > 1 else 1
+    caption = "Each step's budget." if band == 1 else f"The steps' budgets. Each bar is the mean of {band} steps."
+    xaxis = axis("step", showgrid=False, **({"dtick": 1} if len(steps) < 10 else {}))
+    return figure(
+        caption, traces, 260, barmode="relative", bargap=0.1 * (len(steps) < 100), xaxis=xaxis, yaxis=axis("ms")
+    )
+
+
+def _timeline(closeup: Closeup) -> Iterator[Figure]:
+    ranks, step = {each.rank: each for each in closeup.in_typical_step}, closeup.typical_step
+    if not (timelines := read_timelines(closeup.trial, list(ranks), range(step, step + 1))):
+        return
+    spans = defaultdict(list)
+    for row, timeline in enumerate(timelines):
+        for what, *span in _spans(timeline, ranks[timeline.rank]):
+            spans[what].append((row, *span))
+    traces = []
+    for what, found in spans.items():
+        rows, begins, lengths, texts = zip(*found, strict=True)
+        marker = _hatched() if what == _WAITING else {"color": COLOURS.get(what, PALE)}
+        place = {"y": rows, "base": begins, "x": lengths, "orientation": "h", "width": 0.7 if what == _OWN else 0.5}
+        traces.append({"type": "bar", "name": what, **place, "marker": marker, "hovertext": texts})
+    caption = f"Step {step}, which is of median length"
+    caption += f", on {len(timelines)} of {closeup.trial.world_size} ranks" * (
+        len(timelines) < closeup.trial.world_size
+    )
+    caption += ". Ranks are aligned by their collectives, not by clocks." if len(timelines) > 1 else "."
+    caption += " The order within own work is not recorded: hover over it for its totals."
+    names = [f"rank {each.rank}" + ("" if each.aligned else " (not aligned)") for each in timelines]
+    layout = {"barmode": "overlay", "xaxis": axis("ms"), "yaxis": rows_axis(names), "showlegend": True}
+    yield figure(caption, traces, rows_height(len(timelines)), **layout)
+
+
+def _spans(timeline: RankTimeline, rank: RankInStep) -> Iterator[Span]:
+    step = timeline.steps[0]
+    totals = (f"{part.name[:-3]}: {wording.ms(step[part.name] / 1e6)}" for part in STEP_PARTS if step[part.name])
+    yield _OWN, *_place(step), "<br>".join([f"rank {rank.rank}", *totals])
+    for wait in sorted(timeline.waits, key=lambda row: -_place(row)[1])[:_MOST_SPANS]:
+        yield rank.input_cause, *_place(wait), f"waiting for a batch: {wording.ms(_place(wait)[1])}"
+    collectives = zip(timeline.collectives, rank.waiting_ms, rank.starved_ms, strict=False)
+    for row, waiting, starved in sorted(collectives, key=lambda each: -_place(each[0])[1])[:_MOST_SPANS]:
+        begin, length = _place(row)
+        name = label(row["kind"] or "collective")
+        if row["duration_ns"]:  # it overlapped compute, and when its exposed part fell is not recorded
+            exposed = wording.ms((row["exposed_ns"] or 0) / 1e6)
+            yield "network", begin, length, f"{name}: {wording.ms(length)}, of which {exposed} not hidden"
+            continue
+        moving = length - waiting
+        if waiting > 0:
+            yield _WAITING, begin, waiting, f"{name}: {wording.ms(waiting)} {_WAITING}"
+        text = f"{name}: {wording.ms(max(moving - starved, 0))} of transfer, {wording.ms(starved)} with no free core"
+        yield "cpu_contention" if starved > moving / 2 else "network", begin + waiting, moving, text
+
+
+def _place(row: Row) -> tuple[float, float]:
+    return row["begin"] / 1e6, (row["end"] - row["begin"]) / 1e6

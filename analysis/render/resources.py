@@ -1,0 +1,142 @@
+"""The sections on traffic, memory, GPUs and hardware."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from .. import wording
+from ..trial_report import Entry
+from . import figures
+from .blocks import NOT_MEASURED, Block, Cell, Table, Text
+from .budgets import FEW
+
+MEMORY = {
+    "host_peak_bytes": "host (PSS)",
+    "shm_peak_bytes": "/dev/shm",
+    "swap_peak_bytes": "swap",
+    "gpu_context_bytes": "CUDA context",
+    "gpu_reserved_bytes": "GPU reserved",
+    "gpu_pinned_bytes": "pinned",
+}
+_ACTIVITY = {
+    "compute": "computing",
+    "communication": "in collectives",
+    "exposed_communication": "in collectives, not hidden",
+    "exposed_copies": "copying, not hidden",
+    "idle": "idle",
+}
+_TALLIES = {"kernels": "kernels", "allocations": "driver allocations", "module_loads": "module loads"}
+
+
+def memory(configs: Sequence[Entry]) -> list[Block]:
+    measured = [config for config in configs if any((config["memory"] or {}).values())]
+    rows: list[list[Cell]] = [[c["id"], *(figures.size(c["memory"].get(key)) for key in MEMORY)] for c in measured]
+    key = Text("Peaks on the fullest node and GPU. PSS covers the ranks and their loader workers.", "faint")
+    return [Table(["id", *MEMORY.values()], "l" + "r" * len(MEMORY), rows), key] if rows else []
+
+
+def traffic(configs: Sequence[Entry]) -> list[Block]:
+    rows: list[list[Cell]] = [
+        [
+            config["id"],
+            network["backend"] or NOT_MEASURED,
+            f"{network['collectives_per_step']:.3g}",
+            figures.size(network["payload_bytes_per_step"]),
+            figures.number(network["exposed_ms"], config["step_ms"]),
+            figures.number(network["transfer_ms"], config["step_ms"]),
+            wording.rate(network["bus_bits_per_s"]) if network["bus_bits_per_s"] else NOT_MEASURED,
+        ]
+        for config in configs
+        if (network := config["network"])
+    ]
+    heads: list[str | Text] = ["id", "backend", "collectives", "payload", "in them, ms", "transfer ms", "bus bandwidth"]
+    key = Text(
+        "Per step and rank. Time in collectives that is not transfer is charged to what made a rank late.", "faint"
+    )
+    return [Table(heads, "llrrrrr", rows), key] if rows else []
+
+
+def gpus(configs: Sequence[Entry], brief: bool) -> list[Block]:
+    """What --profile recorded sees inside the phases, so it is shown beside what the events saw."""
+    columns = [(config["id"], config["gpu"]) for config in configs if config.get("gpu")]
+    profiled = [(f"{c['id']} profiled", c["profile"]["gpu"]) for c in configs if (c.get("profile") or {}).get("gpu")]
+    if not (columns := columns[: FEW - bool(profiled) if brief else None] + profiled[: 1 if brief else None]):
+        return []
+    lines = [_gpu_lines(gpu) for _, gpu in columns]
+    labels = list(dict.fromkeys(label for each in lines for label in each))
+    rows: list[list[Cell]] = [[label, *(each.get(label, NOT_MEASURED) for each in lines)] for label in labels]
+    names = ", ".join(dict.fromkeys(gpu["name"] for _, gpu in columns if gpu["name"])) or "GPU"
+    per = "Over the whole trace" if columns[0][1]["per"] == "trace" else "Per step"
+    transports = sorted({transport for _, gpu in columns for transport in gpu["transports"]})
+    text = f"{names}. {per}, as the mean over ranks." + (f" NCCL used {', '.join(transports)}." if transports else "")
+    heads: list[str | Text] = ["", *(name if len(columns) > 1 else "" for name, _ in columns)]
+    return [Text(text), Table(heads, "l" + "r" * len(columns), rows)] if rows else []
+
+
+def _gpu_lines(gpu: Entry) -> dict[str, str]:
+    lines = {
+        label: wording.ms(spent)
+        for key, label in _ACTIVITY.items()
+        if (spent := gpu["activity_ms"].get(key)) is not None
+    }
+    lines |= {label: _tally(gpu[key]) for key, label in _TALLIES.items() if gpu[key]}
+    for kind, copies in gpu["copies"].items():
+        speed = f", {copies['gb_per_s']:.1f} GB/s" if copies["gb_per_s"] else ""
+        lines[f"copies, {kind}"] = (
+            _tally(copies) + (f", {wording.size(copies['bytes'])}" if copies["bytes"] else "") + speed
+        )
+    lines |= {f"syncs, {kind}": _tally(syncs) for kind, syncs in gpu["syncs"].items()}
+    sizes = {"context_bytes": "context", "reserved_bytes": "reserved", "memory_bytes": "on the GPU"}
+    return lines | {f"memory, {label}": wording.size(gpu[key]) for key, label in sizes.items() if gpu[key]}
+
+
+def _tally(tally: Entry) -> str:
+    count = f"{tally['count']:,.0f}" if tally["count"] >= 100 else f"{tally['count']:.3g}"
+    return count if tally["time_ms"] is None else f"{count} in {wording.ms(tally['time_ms'])}"
+
+
+def profiled(configs: Sequence[Entry]) -> list[Block]:
+    rows: list[list[Cell]] = [
+        [
+            config["id"],
+            figures.number(profile["step_ms"]),
+            ", ".join(
+                f"{cause} {figures.number(spent, profile['step_ms'])}"
+                for cause, spent in profile["budget_ms"].items()
+                if (spent or 0) >= 0.005 * profile["step_ms"]
+            ),
+        ]
+        for config in configs
+        if (profile := config.get("profile"))
+    ]
+    key = Text("The steps that ran under torch.profiler, which slows them.", "faint")
+    return [Table(["id", "step ms", "budget ms"], "lrw", rows), key] if rows else []
+
+
+def _known(write: Callable[[Entry], str], *keys: str) -> Callable[[Entry], str | Text]:
+    return lambda machine: write(machine) if all(machine.get(key) for key in keys) else NOT_MEASURED
+
+
+_MACHINE = {
+    "CPU": _known(lambda machine: machine["cpu_model"], "cpu_model"),
+    "cores": _known(
+        lambda m: f"{m['physical_cores']} physical, {m['logical_cores']} logical", "physical_cores", "logical_cores"
+    ),
+    "allowed": _known(
+        lambda m: str(m["allowed_cores"]) + (f", quota {m['cpu_quota']:g}" if m.get("cpu_quota") else ""),
+        "allowed_cores",
+    ),
+    "memory": _known(lambda machine: wording.size(machine["memory_bytes"]), "memory_bytes"),
+    "/dev/shm": _known(lambda machine: wording.size(machine["shm_bytes"]), "shm_bytes"),
+    "kernel": _known(lambda machine: machine["kernel"], "kernel"),
+}
+
+
+def hardware(trials: Sequence[Entry]) -> list[Block]:
+    """Hosts that are alike share a row."""
+    alike = defaultdict(list)
+    for host, machine in {machine["host"]: machine for trial in trials for machine in trial["machines"]}.items():
+        alike[tuple(read(machine) for read in _MACHINE.values())].append(str(host))
+    rows: list[list[Cell]] = [[figures.listed(hosts, 3), *cells] for cells, hosts in alike.items()]
+    blocks: list[Block] = [Table(["hosts", *_MACHINE], "wwlrrrw", rows)] if rows else []
+    versions = dict.fromkeys(f"{name} {version}" for trial in trials for name, version in trial["versions"].items())
+    return blocks + ([Text(", ".join(versions), "faint")] if versions else [])
