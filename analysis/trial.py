@@ -43,6 +43,8 @@ class Trial:
 
     @property
     def world_size(self) -> int:
+        if own := [record["world_size"] for record in self.ranks.values() if "parent_pid" in record]:
+            return max(own)  # the script started its ranks, whatever the launcher was asked for
         return max([self.record["ranks"], *(record.get("world_size") or 0 for record in self.ranks.values())])
 
     @property

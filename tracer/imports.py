@@ -37,7 +37,7 @@ class _Watcher:
             execute = loader.exec_module
 
             def execute_then_act(module: ModuleType) -> None:
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)  # another watcher may have been first
                 execute(module)
                 sys.meta_path.remove(self)
                 self._action()

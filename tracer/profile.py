@@ -18,7 +18,6 @@ _EXTRA_STEPS = 1 + PROFILED_STEPS + 1  # one for the profiler to start, and one 
 class Profile:
     def __init__(self, guard: Guard) -> None:
         self._guard, self._session = guard, guard.session
-        self._path = profile_path(Path(self._session.spec.spool), self._session.record["rank"])
         self._profiler: Any = None
         self._script_profiles = False
         self._steps = 0
@@ -66,9 +65,10 @@ class Profile:
 
     def _export(self, profiler: Any) -> None:
         if self._steps > PROFILED_STEPS:  # else its last step was cut short
-            draft = self._path.with_name(f"draft-{self._path.name}")
+            path = profile_path(Path(self._session.spec.spool), self._session.record["rank"])
+            draft = path.with_name(f"draft-{path.name}")
             profiler.export_chrome_trace(str(draft))
-            draft.rename(self._path)
+            draft.rename(path)
 
     def _stop(self) -> None:
         profiler, self._profiler = self._profiler, None

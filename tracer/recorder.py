@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Step(NamedTuple):
 class Recorder:
     def __init__(self, spool: Path, record: RankRecord, warmup: int) -> None:
         self.record = record
+        self.may_write: Callable[[], bool] = lambda: True  # the record's place may be another process's
         self._spool = spool
         self._channels: dict[tuple[str, str, int], int] = {}
         self._notes: dict[str, Any] = {"warmup": warmup, "clock_offset_ns": time.time_ns() - time.perf_counter_ns()}
@@ -85,6 +87,8 @@ class Recorder:
             self.save_record()
 
     def save_record(self) -> None:
+        if not self.may_write():
+            return
         spool_notes = {**self._notes, "channels": list(self._channels)}
         try:
             write_json(record_path(self._spool, self.record["rank"]), {**self.record, "spool": spool_notes})

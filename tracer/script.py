@@ -33,16 +33,20 @@ def run_as_main(spec: RankSpec) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main.__dict__)
 
 
-def report_end(error: BaseException) -> int:
-    """Print what Python would for an exception that ends the program, and return its exit code."""
+def exit_code(error: BaseException | None) -> int:
+    """That of a program which ends with this exception, or with none."""
     if isinstance(error, SystemExit):
-        if error.code is None or isinstance(error.code, int):
-            return error.code % 256 if error.code else 0
+        return (error.code or 0) % 256 if isinstance(error.code, int | None) else 1
+    return 0 if error is None else -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def report_end(error: BaseException) -> None:
+    """Print what Python would for an exception that ends the program."""
+    if not isinstance(error, SystemExit):
+        error.__traceback__ = _without_our_frames(error.__traceback__)
+        sys.excepthook(type(error), error, error.__traceback__)
+    elif not isinstance(error.code, int | None):
         print(error.code, file=sys.stderr)
-        return 1
-    error.__traceback__ = _without_our_frames(error.__traceback__)
-    sys.excepthook(type(error), error, error.__traceback__)
-    return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
 def traceback_text(error: BaseException) -> str:

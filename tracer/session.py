@@ -34,15 +34,23 @@ class Session:
         self.steps_done = 0
         self.last_step_ns = 0
         self.store: Any = None  # the default process group's, for leaving together
+        self.already_in_startup_ns = 0  # of the open warm-up step, under another name
+        self.before_joining: list[Callable[[str | None], None]] = []  # the default group; given its init_method
+        self.after_joining: list[Callable[[int, int], None]] = []  # given the rank and the world size
         self.before_step_is_stored: list[Callable[[], None]] = []
         self.before_record_is_saved: list[Callable[[], None]] = []
         self.unmeasured_step: Callable[[], None] | None = None  # while set, it is called in place of counting a step
         self._scheduled: dict[int, list[Callable[[], None]]] = {}
-        self._created_at = self._step_start = perf_counter_ns()
+        self.created_at = self._step_start = perf_counter_ns()
         self._lead: object = None
         self._enders: set[object] = set()
         self._since_lead = 0
         os.register_at_fork(after_in_child=lambda: setattr(self, "active", False))
+
+    def resume_after_fork(self) -> None:
+        """In a child that is to be traced in place of its parent."""
+        self.active = True
+        self.timeline.follow_this_thread()
 
     def after_steps(self, count: int, action: Callable[[], None]) -> None:
         """Run an action once, when that many steps are done. With 0, that is when the first step begins."""
@@ -51,6 +59,9 @@ class Session:
     def add_startup(self, part: str, span_ns: int) -> None:
         startup = self.record["startup_ns"]
         startup[part] = (startup.get(part) or 0) + span_ns
+
+    def timed_startup_ns(self) -> int:
+        return sum(filter(None, self.record["startup_ns"].values()))
 
     def begin(self) -> None:
         """The first batch, forward pass or backward pass starts step 0."""
@@ -63,8 +74,8 @@ class Session:
         self.recorder.save_record()
 
     def _close_setup(self) -> None:
-        timed = sum(filter(None, self.record["startup_ns"].values())) - self.spec.preloaded_import_ns
-        self.add_startup("setup", max(0, perf_counter_ns() - self._created_at - timed))
+        timed = self.timed_startup_ns() - self.spec.preloaded_import_ns
+        self.add_startup("setup", max(0, perf_counter_ns() - self.created_at - timed))
 
     def proceed(self) -> None:
         """Called before any work of a step. The rank stops here, so that the script can log its last step."""
@@ -113,7 +124,8 @@ class Session:
             if number < self.warmup:
                 first_batch = timeline.totals[DATA] if number == 0 else 0
                 self.add_startup("first_batch", first_batch)
-                self.add_startup("warmup", self.last_step_ns - first_batch)
+                self.add_startup("warmup", max(1, self.last_step_ns - first_batch - self.already_in_startup_ns))
+                self.already_in_startup_ns = 0
         self._step_start, self._since_lead = timeline.since, 0
         timeline.clear()
         self.validation.step_ended()
@@ -125,6 +137,16 @@ class Session:
         elif self.steps_done in (1, self.warmup - 1) or self.steps_done % 1024 == 0:
             self.save()
         timeline.switch(resumed if resumed > DATA else HOST)
+
+    def skip_to(self, steps_done: int) -> None:
+        """Drop the open step, and go on as if that many were done."""
+        self.timeline.switch(HOST)
+        self.timeline.clear()
+        self.validation.step_ended()
+        self._step_start = self.timeline.since
+        while self.steps_done < steps_done:
+            self.steps_done += 1
+            self._run_scheduled()
 
     def _run_scheduled(self) -> None:
         for action in self._scheduled.pop(self.steps_done, ()):

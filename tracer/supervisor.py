@@ -128,11 +128,19 @@ def _find_local_ranks(trial: TrialFolder, here: identity.Place, pids: dict[int, 
             pids[rank] = read_json(trial.rank_record(rank))["pid"]
 
 
+def _withdraw_claim(path: Path) -> None:
+    with suppress(OSError, ValueError):
+        if "parent_pid" not in read_json(path):
+            path.unlink()
+
+
 def _store(spec: RankSpec, trial: TrialFolder, returncode: int, extra: RankRecord) -> int:
     from stallscope.store import spool
 
     rank = identity.place().rank
     code = spool.exit_code(Path(spec.spool), rank, returncode)
+    if spool.rank_record(Path(spec.spool), rank) is None and not code:  # the script started ranks with other numbers
+        _withdraw_claim(trial.rank_record(rank))
     for record in spool.collect(Path(spec.spool), trial):
         if record["rank"] == rank and record["state"] == "running":  # it died with no chance to say so
             record["state"] = "failed" if code else "finished"

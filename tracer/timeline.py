@@ -61,6 +61,9 @@ class Timeline:
         self.short_waits_ns = 0  # spans too short to read that are known to be blocked
         self.compute_blocked_ns = 0
 
+    def follow_this_thread(self) -> None:
+        self.thread, self.counters, self._read_at = get_ident(), ThreadCounters(), perf_counter_ns()
+
     def switch(self, phase: int) -> int:
         """Begin a phase, and return the one that it ends."""
         now = perf_counter_ns()

@@ -77,6 +77,7 @@ class _Hooks:
         self._ledger = ledger
         self._register = register = DistributedDataParallel.register_comm_hook
         register_builtin = DistributedDataParallel._register_builtin_comm_hook
+        get_state = DistributedDataParallel.__getstate__
 
         @functools.wraps(register)
         def register_comm_hook(model: Any, state: object, hook: Callable[..., Any]) -> None:
@@ -90,6 +91,14 @@ class _Hooks:
             if not self._hand_over(model, model.process_group, hook):
                 register_builtin(model, comm_hook_type)
 
+        @functools.wraps(get_state)
+        def __getstate__(model: Any) -> dict[str, Any]:  # a pickled model must load where stallscope is not installed
+            return {
+                **get_state(model),
+                "_comm_hooks": [pair for pair in model._comm_hooks if pair[0] is not _call_slot],
+            }
+
+        DistributedDataParallel.__getstate__ = __getstate__  # type: ignore[method-assign, assignment]
         DistributedDataParallel.register_comm_hook = register_comm_hook  # type: ignore[assignment]
         DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[method-assign]
 

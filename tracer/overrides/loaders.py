@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from stallscope.settings.combine import WORKER_KEYS
 
+from ..loader_classes import for_each_loader_class
 from .ledger import Ledger
 
 NO_LOADER = "the script iterated over no DataLoader"
@@ -25,15 +26,18 @@ def keys(ledger: Ledger) -> list[str]:
 
 
 def after_construction(adjust: Callable[[Any], None]) -> None:
-    construct = DataLoader.__init__
+    def patch(kind: Any) -> None:
+        construct = kind.__init__
 
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        if get_worker_info() is None:  # a loader inside a worker's dataset is not the script's input
-            adjust(self)
+        @functools.wraps(construct)
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            construct(self, *args, **kwargs)
+            if get_worker_info() is None:  # a loader inside a worker's dataset is not the script's input
+                adjust(self)
 
-    DataLoader.__init__ = __init__  # type: ignore[method-assign]
+        kind.__init__ = __init__
+
+    for_each_loader_class(patch)
 
 
 def set_workers(loader: Any, workers: int) -> None:
@@ -48,15 +52,13 @@ def set_workers(loader: Any, workers: int) -> None:
 
 def install(ledger: Ledger) -> None:
     ledger.expect(keys(ledger), NO_LOADER)
-    iterate = DataLoader.__iter__
     with_workers = False
 
     def adjust(loader: Any) -> None:
         with ledger.guard(*keys(ledger)):
             _adjust_workers(ledger, loader)
 
-    @functools.wraps(iterate)
-    def __iter__(self: Any) -> Any:
+    def opening(self: Any, iterate: Callable[[Any], Any]) -> Any:
         nonlocal with_workers
         if get_worker_info() is not None:
             return iterate(self)
@@ -74,8 +76,12 @@ def install(ledger: Ledger) -> None:
         finally:
             vars(self)["worker_init_fn"] = own_init
 
+    def follow(kind: Any) -> None:
+        iterate = kind.__iter__
+        kind.__iter__ = functools.wraps(iterate)(lambda self: opening(self, iterate))
+
     after_construction(adjust)
-    DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
+    for_each_loader_class(follow)
 
 
 def _adjust_workers(ledger: Ledger, loader: Any) -> None:

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
+from ..loader_classes import for_each_loader_class
 from .ledger import Ledger
 from .loaders import NO_LOADER, after_construction, set_workers
 
@@ -26,11 +27,9 @@ def install(ledger: Ledger) -> None:
         return
     ledger.missed(_KEY, NO_LOADER, "real")
     replays: WeakKeyDictionary[Any, _Replay] = WeakKeyDictionary()
-    # Private: the iterator's fetcher is the one place that reads the dataset and collates, for both kinds of dataset.
-    get_iterator = DataLoader._get_iterator
 
-    @functools.wraps(get_iterator)
-    def _get_iterator(self: Any) -> Any:
+    # Private: the iterator's fetcher is the one place that reads the dataset and collates, for both kinds of dataset.
+    def replaying(self: Any, get_iterator: Any) -> Any:
         if _KEY not in ledger:
             return get_iterator(self)
         set_workers(self, 0)
@@ -40,8 +39,12 @@ def install(ledger: Ledger) -> None:
             iterator._dataset_fetcher = _Fetcher(ledger, iterator._dataset_fetcher, replay, _epoch_length(self))
         return iterator
 
+    def follow(kind: Any) -> None:
+        get_iterator = kind._get_iterator
+        kind._get_iterator = functools.wraps(get_iterator)(lambda self: replaying(self, get_iterator))
+
     after_construction(lambda loader: set_workers(loader, 0))
-    DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign]
+    for_each_loader_class(follow)
 
 
 def _epoch_length(loader: Any) -> float:

@@ -5,14 +5,17 @@ from ..session import Session
 from .backward import BackwardProbe
 from .batch_function import BatchFunctionProbe
 from .collectives import CollectiveProbe
+from .compiler import CompilerProbe
 from .fetches import Fetches
 from .forward import ForwardProbe
 from .guard import Guard, hide_from_compiler
 from .host import install_host_probes
+from .join import JoinProbe
 from .loader import LoaderProbe
 from .optimizer import OptimizerProbe
 from .process import ProcessProbe
 from .process_group import install_process_group_probe
+from .unsupported import UnsupportedProbe
 from .waits import Waits
 
 
@@ -30,6 +33,9 @@ def install(session: Session) -> None:
         BackwardProbe(Guard(session, "backward"), forward, waits),
         OptimizerProbe(Guard(session, "optimizer")),
         CollectiveProbe(Guard(session, "collective"), waits),
+        CompilerProbe(Guard(session, "torch.compile"), forward),
+        JoinProbe(Guard(session, "join"), waits),
+        UnsupportedProbe(Guard(session, "parallelism")),
         ProcessProbe(Guard(session, "process", essential=False), waits),
     )
     for probe in probes:

@@ -3,6 +3,7 @@
 Classes are patched, not instances: a hook on a model would be copied and pickled with it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
@@ -43,9 +44,9 @@ class ForwardProbe:
         self._discovering = self.guard.around(self._plain_call, self._discover, self._discovered)
         Module.__call__ = self._discovering
         self._searching = True
-        self._session.after_steps(1, self._end_search)
+        self._session.after_steps(1, self.end_search)
 
-    def _end_search(self) -> None:
+    def end_search(self) -> None:
         self._searching = False
         if Module.__call__ is self._discovering:
             Module.__call__ = self._plain_call
@@ -100,6 +101,30 @@ class ForwardProbe:
         self._timeline.switch(LOSS if resumed == HOST and trained_model_in_eval_mode is None else resumed)
         if trained_model_in_eval_mode is not None:
             self._session.validation.inferred(trained_model_in_eval_mode=trained_model_in_eval_mode)
+
+    def timed_graph(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+        """A compiled function may hold the whole model, which then is never called as a module."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:  # has none of the graph's attributes, by which torch would unwrap it
+            return graph(*args, **kwargs)
+
+        return self.guard.around(run, self._entering_graph, self._left_graph)
+
+    def _entering_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        if self._timeline.phase > LOSS or get_ident() != self._timeline.thread:
+            return None
+        self._session.proceed()
+        resumed = self._timeline.switch(FORWARD)
+        self._session.validation.inferring()
+        return resumed
+
+    def _left_graph(self, resumed: int, result: Any) -> None:
+        trains = any(tensor.requires_grad for tensor in tensors_in(result))
+        self._timeline.switch(LOSS if trains else resumed)
+        if trains:
+            self._session.validation.training()
+        else:
+            self._session.validation.inferred(trained_model_in_eval_mode=False)
 
     def _entering_replica(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = args[0]

@@ -105,6 +105,8 @@ def hide_from_compiler() -> None:
         if name.startswith("stallscope."):
             for code in _code_objects(vars(module), name):
                 frames.set_code_exec_strategy(code, skip)
+    # This one calls an optimizer's hooks, and holds no tensor work. Compiled, it would drop those of the tracer.
+    frames.set_code_exec_strategy(torch.optim.Optimizer.profile_hook_step(len).__code__, skip)
 
 
 def _code_objects(namespace: Any, module: str) -> Iterator[types.CodeType]:

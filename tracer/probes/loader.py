@@ -5,8 +5,9 @@ import multiprocessing
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import IterableDataset, dataloader
 
+from ..loader_classes import for_each_loader_class, workers_iterator
 from ..validation import Source
 from ..worker import Stamped, WorkerStart
 from .fetches import OPENED, Fetches
@@ -26,16 +27,27 @@ class LoaderProbe:
         self._by_loader: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._by_place: dict[str, Source] = {}
         self._by_iterator: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._unstamps: set[type] = set()
         self._made_by: tuple[int, ...] | None = None
 
     def install(self) -> None:
-        guard, base, workers = self.guard, dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
-        workers._process_data = self._unstamping(workers._process_data)  # type: ignore[method-assign]
-        guard.patch(DataLoader, "__init__", self._constructing, lambda token, result: None)
-        guard.patch(DataLoader, "__iter__", self._opening, self._opened)
-        guard.patch(workers, "__init__", self._starting_workers, self._started_workers)
-        guard.patch(workers, "__del__", self._dropping, self._dropped)
+        guard, base = self.guard, dataloader._BaseDataLoaderIter
+        guard.patch(base, "__init__", self._making_iterator, lambda token, result: None)
         guard.patch(base, "__next__", self._fetching, self._fetched)
+        for_each_loader_class(guard.protect(self._follow))
+
+    def _follow(self, loader: type) -> None:
+        workers = workers_iterator(loader)
+        self._unstamps.add(workers)
+        workers._process_data = self._unstamping(workers._process_data)
+        self.guard.patch(loader, "__init__", self._constructing, lambda token, result: None)
+        self.guard.patch(loader, "__iter__", self._opening, self._opened)
+        self.guard.patch(workers, "__init__", self._starting_workers, self._started_workers)
+        self.guard.patch(workers, "__del__", self._dropping, self._dropped)
+
+    def _making_iterator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A subclass may make its iterator without DataLoader's `__iter__`. Its waits are timed all the same."""
+        self._by_iterator[args[0]] = self._source(args[1] if len(args) > 1 else kwargs["loader"])
 
     def _constructing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if type(args[0]).__hash__ is not None:
@@ -69,7 +81,7 @@ class LoaderProbe:
             self._fetches.end(token, OPENED)
 
     def _starting_workers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if type(args[0]) is not dataloader._MultiProcessingDataLoaderIter:  # a subclass may not take stamps off
+        if type(args[0]) not in self._unstamps:  # a subclass may not take stamps off
             return None
         loader = args[1]
         own = loader.worker_init_fn

@@ -20,7 +20,7 @@ def install_process_group_probe(guard: Guard) -> None:
     groups = []  # never released: a gloo group's destructor joins threads that may be waiting for the GIL
 
     def starting(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
-        return time.perf_counter_ns(), sum(filter(None, session.record["startup_ns"].values()))
+        return time.perf_counter_ns(), session.timed_startup_ns()
 
     def charging(part: str) -> Callable[[tuple[int, int], Any], None]:
         def charge(token: tuple[int, int], result: Any) -> None:
@@ -30,13 +30,24 @@ def install_process_group_probe(guard: Guard) -> None:
 
         return charge
 
+    def joining(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
+        for action in session.before_joining:
+            action(args[1] if len(args) > 1 else kwargs.get("init_method"))
+        return starting(args, kwargs)
+
     def joined(token: tuple[int, int], result: Any) -> None:
         charging("rendezvous")(token, result)
         if result is not RAISED:
             groups.append(dist.group.WORLD)
-            session.record["backend"] = str(dist.get_backend())
+            backend = str(dist.get_backend())
+            if backend == "undefined":  # the script left the choice to torch, which has one for each type of device
+                backend = dist.get_backend_config().rpartition(":")[2]
+            session.record["backend"] = backend
             session.record["world_size"] = dist.get_world_size()
             session.store = dist.distributed_c10d._get_default_store()  # private: the only way to the group's store
+            for action in session.after_joining:
+                action(dist.get_rank(), dist.get_world_size())
+            session.recorder.save_record()
 
     destroy = dist.destroy_process_group
 
@@ -49,8 +60,9 @@ def install_process_group_probe(guard: Guard) -> None:
             time.sleep(_TEARDOWN_PAUSE_S)
         destroy(*args, **kwargs)
 
-    guard.patch(dist, "init_process_group", starting, joined)
+    guard.patch(dist, "init_process_group", joining, joined)
     guard.patch(DistributedDataParallel, "__init__", starting, charging("model_sync"))
     dist.destroy_process_group = destroy_gently
     for name in ("init_process_group", "destroy_process_group"):
         setattr(dist.distributed_c10d, name, getattr(dist, name))
+    dist.device_mesh.init_process_group = dist.init_process_group  # it has imported the function by name

@@ -1,0 +1,99 @@
+"""torch.compile: times the compiler, and counts its graphs as compute.
+
+All names here are private. Dynamo's public callbacks are dropped by `torch.compiler.reset()`, and a model that is
+inlined into a compiled function can be seen only as a graph.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from ..imports import after_import
+from ..timeline import BLOCKED, HOST, RUNQ
+from .forward import ForwardProbe
+from .guard import Guard
+
+
+class CompilerProbe:
+    def __init__(self, guard: Guard, forward: ForwardProbe) -> None:
+        self.guard = guard
+        self._forward = forward
+        self._session, self._timeline = guard.session, guard.session.timeline
+        self._compiling: tuple[int, int, int] | None = None
+        self._late_ns = 0
+        self._note_late = guard.protect(self._note_late_compile)
+
+    def install(self) -> None:
+        after_import("torch._dynamo.callback", self.guard.protect(self._time_compiler))
+        after_import("torch._dynamo.output_graph", self.guard.protect(self._time_graphs))
+
+    def _time_compiler(self) -> None:
+        handler = sys.modules["torch._dynamo.callback"].CompilationCallbackHandler
+        for name, action in (("run_start_callbacks", self._starting), ("run_end_callbacks", self._ended)):
+            setattr(handler, name, self._preceded(getattr(handler, name), action))
+
+    def _preceded(self, original: Callable[..., None], action: Callable[[], None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def preceded(*args: Any) -> None:  # the guard's own wrappers do nothing while torch compiles
+            try:
+                action()
+            except Exception as error:
+                self.guard.fail(error)
+            original(*args)
+
+        return preceded
+
+    def _starting(self) -> None:
+        session = self._session
+        if session.active and self.guard.on:
+            self._forward.end_search()  # the compiler would remember that patch, and compile again once it had gone
+            resumed = self._timeline.switch(HOST)
+            self._compiling = resumed, self._timeline.since, session.timed_startup_ns()
+            session.active = False  # the compiler runs the model forward and backward on fake tensors
+
+    def _ended(self) -> None:
+        if self._compiling is None:
+            return
+        session, (resumed, began, timed_before) = self._session, self._compiling
+        self._compiling, session.active = None, True
+        self._timeline.switch(resumed)
+        span = self._timeline.since - began - (session.timed_startup_ns() - timed_before)
+        if not session.begun or session.steps_done < session.warmup:
+            session.add_startup("compile", span)
+            session.already_in_startup_ns += span * session.begun
+        else:
+            if self._note_late not in session.before_step_is_stored:
+                session.before_step_is_stored.append(self._note_late)
+            self._late_ns += span
+
+    def _note_late_compile(self) -> None:
+        late, self._late_ns = self._late_ns, 0
+        totals = self._timeline.totals
+        if late and totals[HOST] + totals[BLOCKED] + totals[RUNQ] > late / 2:  # else it went with a validation pass
+            self._session.recorder.note(
+                "torch.compile compiled during the measured steps, and that time is counted as host. "
+                "Raise --warmup, or see why with TORCH_LOGS=recompiles"
+            )
+
+    def _time_graphs(self) -> None:
+        graphs = sys.modules["torch._dynamo.output_graph"].OutputGraph
+        compile_graph = graphs.call_user_compiler
+
+        @functools.wraps(compile_graph)
+        def call_user_compiler(graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            hides_collectives = any(_is_collective(node.target) for node in module.graph.nodes)
+            compiled = compile_graph(graph, module, *args, **kwargs)
+            if graph.export or graph.package is not None or self._compiling is None:  # those are to be stored
+                return compiled
+            if hides_collectives and get_ident() == self._timeline.thread:
+                text = "a collective was compiled into a graph, where its wait cannot be told from compute"
+                self._session.recorder.note(text, blinding=True)
+            return self._forward.timed_graph(compiled)
+
+        graphs.call_user_compiler = call_user_compiler
+
+
+def _is_collective(target: Any) -> bool:
+    return "c10d" in str(target) or "_functional_collectives" in (getattr(target, "__module__", None) or "")

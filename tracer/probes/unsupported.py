@@ -1,0 +1,61 @@
+"""Names the kinds of training whose communication or device the probes cannot see, so that they get no verdict."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..imports import after_import
+from .guard import RAISED, Guard
+
+# What it is called, and the module and class that it is built with. Two of torch's have no public class.
+ENGINES = (
+    ("FSDP", "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"),
+    ("FSDP2 (fully_shard)", "torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"),
+    ("composable DDP (replicate)", "torch.distributed._composable.replicate", "_ReplicateState"),
+    ("pipeline parallelism", "torch.distributed.pipelining.schedules", "PipelineScheduleSingle"),
+    ("pipeline parallelism", "torch.distributed.pipelining.schedules", "PipelineScheduleMulti"),
+    ("DeepSpeed", "deepspeed.runtime.engine", "DeepSpeedEngine"),
+    ("Megatron's DDP", "megatron.core.distributed", "DistributedDataParallel"),
+    ("FairScale's FSDP", "fairscale.nn.data_parallel", "FullyShardedDataParallel"),
+    ("FairScale's sharded DDP", "fairscale.nn.data_parallel", "ShardedDataParallel"),
+)
+_FOREIGN_OPTIMIZERS = {"horovod": "Horovod"}
+_KNOWN_DEVICES = ("cpu", "cuda", "meta")
+
+
+class UnsupportedProbe:
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+
+    def install(self) -> None:
+        for module in dict.fromkeys(module for _, module, _ in ENGINES):
+            after_import(module, self.guard.protect(partial(self._watch, module)))
+        self.guard.patch(torch.optim.Optimizer, "__init__", lambda args, kwargs: args[0], self._optimizer_made)
+        self.guard.patch(DistributedDataParallel, "__init__", lambda args, kwargs: [args[0]], self._replica_made)
+
+    def _watch(self, loaded: str) -> None:
+        for name, module, kind in ENGINES:
+            if module == loaded and (engine := getattr(sys.modules[module], kind, None)):
+                self.guard.patch(engine, "__init__", partial(self._refuse, name), lambda token, result: None)
+
+    def _refuse(self, name: str, *call: Any) -> None:
+        text = f"the script uses {name}, which stallscope does not support: only the step time is right"
+        self.guard.session.recorder.note(text, blinding=True)
+
+    def _optimizer_made(self, optimizer: Any, result: Any) -> None:
+        if result is RAISED or self.guard.session.record["unsupported"]:
+            return
+        if name := _FOREIGN_OPTIMIZERS.get(type(optimizer).step.__module__.partition(".")[0]):
+            self._refuse(name)
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if type(parameter).__name__ == "DTensor":
+                return self._refuse("tensor parallelism (DTensor)")
+            if parameter.device.type not in _KNOWN_DEVICES:
+                return self._refuse(f"the device type {parameter.device.type}")
+
+    def _replica_made(self, models: list[Any], result: Any) -> None:
+        if getattr(models[0], "_use_python_reducer", False):  # private: nothing public shows which reducer runs
+            self._refuse("DDP's compiled Python reducer")
