@@ -1,5 +1,6 @@
 """Connecting to Ray: to a cluster, or to an embedded one that stays on loopback and contacts nothing."""
 
+import copy
 import logging
 import os
 import secrets
@@ -57,7 +58,7 @@ def _cluster(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]
     import ray
 
     try:
-        _init(address, runtime_env=runtime_env)
+        _init(address, runtime_env=copy.deepcopy(runtime_env))  # Ray rewrites it
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise StallscopeError(f"cannot connect to Ray at {address}: {error}") from None
     try:

@@ -1,6 +1,7 @@
 """Reserving nodes through a placement group, and calling the actor on each."""
 
 import errno
+import os
 import threading
 import time
 from dataclasses import dataclass
@@ -42,11 +43,19 @@ def has_uploaded_folder() -> bool:
     return "working_dir" in ray.get_runtime_context().runtime_env
 
 
+def _end_with(raylet: int) -> None:
+    """A worker can outlive a killed raylet, and its ranks would then hold their GPUs for ever."""
+    while os.getppid() == raylet:
+        time.sleep(1)
+    os._exit(1)
+
+
 @ray.remote
 class _Actor(NodeRunner):
     def __init__(self, address: str, scratch_parent: str | None) -> None:
         gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
         super().__init__(address, gpus, scratch_parent)
+        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""One Ray node on loopback: a head, or a worker of the head at the address given. `ray start` joins no loopback head."""
+"""One Ray node on loopback: a head, or a worker of the head whose address is given."""
 
 import signal
 import sys

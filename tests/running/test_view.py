@@ -75,10 +75,8 @@ def test_the_script_sees_its_change_and_the_user_does_not(scratch, code):
 
 
 def test_absolute_paths_and_the_data_set_are_written_in_place(scratch):
-    run(
-        scratch,
-        "for path in real / 'new.pt', real / 'log.txt', real / 'named/last.pt', Path('data/index'): path.write_text('new')",
-    )
+    paths = "real / 'new.pt', real / 'log.txt', real / 'named/last.pt', Path('data/index')"
+    run(scratch, f"for path in {paths}: path.write_text('new')")
     written = [Path(scratch.workdir, name).read_text() for name in ("new.pt", "log.txt", "named/last.pt", "data/index")]
     assert written == ["new"] * 4
 
