@@ -14,7 +14,7 @@ from stallscope.store.files import write_json
 
 from .timeline import Timeline
 
-_FLUSH_EVERY_NS = 20_000_000  # a killed rank loses at most this much
+_FLUSH_EVERY_NS = 50_000_000  # a killed rank loses at most this much
 
 
 class Step(NamedTuple):

@@ -15,6 +15,8 @@ RUNQ, READ, BLOCKED, READ_BYTES, WRITE_BYTES, SAMPLES, VALIDATION, H2D = range(1
 # Reading the kernel's counters costs some microseconds, so a span shorter than this counts as spent on a core.
 # A thread that loses its core, or waits for a slow disk, is away for longer.
 SHORT_NS = 400_000
+# Time blocked inside the model is compute anyway, and a wait for a core that is missed there shows in the next reading.
+_SHORT_BY_PHASE = [4 * SHORT_NS if phase in (FORWARD, BACKWARD, OPTIMIZER) else SHORT_NS for phase in range(RUNQ)]
 _LARGE_WRITE_BYTES = 256 * 1024  # more than a logger writes at once
 
 
@@ -69,7 +71,7 @@ class Timeline:
         now = perf_counter_ns()
         ended, span = self.phase, now - self.since
         self.phase, self.since = phase, now
-        if span < SHORT_NS or get_ident() != self.thread:
+        if span < _SHORT_BY_PHASE[ended] or get_ident() != self.thread:
             self.totals[ended] += span
         else:
             self._split(ended, span, now)

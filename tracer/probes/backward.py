@@ -57,7 +57,7 @@ class BackwardProbe:
             session.validation.backward()
         self._depth += 1
         hook = None
-        if self._forward.replicas and any(replica.syncing for replica in self._forward.replicas.values()):
+        if self._forward.syncing:
             roots = args[0] if args else kwargs["tensors"]
             root = roots if isinstance(roots, torch.Tensor) else next(iter(roots))
             if isinstance(root, torch.Tensor) and root.grad_fn is not None:
@@ -96,7 +96,7 @@ class BackwardProbe:
         self._forward.input_rows = 0
 
     def _record_gradients(self, wait: Wait) -> None:
-        syncing = [replica for replica in self._forward.replicas.values() if replica.syncing]
+        syncing = self._forward.syncing
         payload = 0
         for replica in syncing:
             payload += replica.facts.get("sent_bytes", replica.facts["gradient_bytes"]) if replica.unsent else 0

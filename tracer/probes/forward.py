@@ -18,20 +18,20 @@ from .guard import RAISED, Guard, call_site
 from .tensors import leading_size, size_bytes, tensors_in
 
 
-@dataclass
+@dataclass(eq=False)
 class Replica:
     """A model under DDP. `facts` is its entry in the rank's record."""
 
     facts: dict[str, Any]
     group: str
-    syncing: bool = False  # its latest forward pass asked for gradients to be reduced
-    unsent: bool = False  # and no backward pass has done so yet
+    unsent: bool = False  # its latest forward pass asked for gradients to be reduced, and that is still to come
 
 
 class ForwardProbe:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.replicas: WeakKeyDictionary[DistributedDataParallel, Replica] = WeakKeyDictionary()
+        self.syncing: list[Replica] = []  # those whose latest forward pass asked for gradients to be reduced
         self.input_rows = 0  # of the first training pass since the last backward pass
         self._session, self._timeline = guard.session, guard.session.timeline
         self._patched: set[type] = {DistributedDataParallel}
@@ -129,7 +129,9 @@ class ForwardProbe:
     def _entering_replica(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = args[0]
         if torch.is_grad_enabled() and (replica := self.replicas.get(model)) is not None:
-            replica.syncing = replica.unsent = model.require_backward_grad_sync and replica.facts["group_size"] > 1
+            replica.unsent = model.require_backward_grad_sync and replica.facts["group_size"] > 1
+            if replica.unsent != (replica in self.syncing):
+                (self.syncing.append if replica.unsent else self.syncing.remove)(replica)
         return self._entering(args, kwargs)
 
     def _wrapping(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,6 +154,7 @@ class ForwardProbe:
         }
         self._session.record["models"].append(facts)
         self.replicas[model] = Replica(facts, model.process_group.group_name)
+        self.syncing = [replica for replica in self.replicas.values() if replica in self.syncing]  # drop the dead
         self._patch_class(type(_unwrapped(model)[-1]))  # validation often calls the bare model
 
 

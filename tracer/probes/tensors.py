@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 _MOST_ITEMS = 64
+_SEQUENCES = (list, tuple)
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, _SEQUENCES):
+        if isinstance(value, Tensor):
+            return [value]
         value = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         value = list(islice(value.values(), _MOST_ITEMS))
     found: list[Tensor] = []
