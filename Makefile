@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test cluster-test lint
+.PHONY: install demo test wheel-test cluster-test lint
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+wheel-test: install
+	$(BIN)/python -m pytest tests/install/test_wheel.py
 
 # Needs root, and skips without it.
 cluster-test: install

@@ -16,7 +16,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 GRACE_S = 10.0
-_PEERS_KEY = "stallscope/ranks_done"
 
 
 class StopTraining(SystemExit):
@@ -40,14 +39,22 @@ def disarm_deadline() -> None:
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def wait_for_peers(store: Any, world_size: int) -> None:
-    """Stay until all ranks are done, so that none finds a closed socket in its last collective."""
+def wait_for_peers(store: Any, rank: int, world_size: int) -> None:
+    """Stay until all ranks are done, so that none finds a closed socket in its last collective.
+
+    Each counts once as it arrives, and again once it has seen all arrive. Rank 0 may host the store, so it leaves last.
+    """
     give_up = time.monotonic() + GRACE_S / 2
-    with suppress(Exception):  # the store is gone when its host has seen all ranks arrive, or has died
-        done, pause = store.add(_PEERS_KEY, 1), 0.001
-        while done < world_size and time.monotonic() < give_up:
+
+    def count_until(key: str, wanted: int) -> None:
+        count, pause = store.add(key, 1), 0.001
+        while count < wanted and time.monotonic() < give_up:
             time.sleep(pause)
-            done, pause = store.add(_PEERS_KEY, 0), min(2 * pause, 0.05)
+            count, pause = store.add(key, 0), min(2 * pause, 0.05)
+
+    with suppress(Exception):  # the store is gone when its host has died
+        count_until("stallscope/ranks_done", world_size)
+        count_until("stallscope/ranks_leaving", 0 if rank else world_size)
 
 
 def run_exit_handlers(*, join_threads: bool) -> None:

@@ -49,5 +49,5 @@ def conclude(session: Session, error: BaseException | None, ended_at_ns: int) ->
     if code or session.stopping:
         ending.arm_deadline()
     if not code and session.store is not None:
-        ending.wait_for_peers(session.store, record["world_size"])
+        ending.wait_for_peers(session.store, record["rank"], record["world_size"])
     return code

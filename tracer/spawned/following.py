@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from multiprocessing import process as processes
 from multiprocessing import spawn
@@ -20,8 +21,8 @@ from .lineage import Lineage
 
 _NEVER_RANKS = ("torch.utils.data.", "torchdata.", "multiprocessing.", "concurrent.")  # workers, pools and managers
 
-# Gives what to hand down, or None once this process is past starting ranks.
-HandDown = Callable[[], Lineage | None]
+# Around the start of a child. Gives what to hand down, or None once this process is past starting ranks.
+HandDown = Callable[[], AbstractContextManager[Lineage | None]]
 
 
 class _Arrival:
@@ -40,16 +41,19 @@ def follow_multiprocessing(hand_down: HandDown) -> None:
 
     @functools.wraps(start_process)
     def start(process: Any) -> None:
-        target = getattr(getattr(process, "_target", None), "__module__", None) or ""
-        if target.startswith(_NEVER_RANKS) or "run" in vars(process) or (lineage := hand_down()) is None:
+        target = getattr(getattr(process, "_target", None), "__module__", None) or ""  # private, with no public twin
+        if target.startswith(_NEVER_RANKS) or "run" in vars(process):
             return start_process(process)
-        name, process.run = process.name, functools.partial(child.run_process, process, lineage)
-        arrivals[name] = _Arrival(lineage)
-        try:
-            start_process(process)
-        finally:
-            del process.run
-            arrivals.pop(name, None)
+        with hand_down() as lineage:
+            if lineage is None:
+                return start_process(process)
+            name, process.run = process.name, functools.partial(child.run_process, process, lineage)
+            arrivals[name] = _Arrival(lineage)
+            try:
+                start_process(process)
+            finally:
+                del process.run
+                arrivals.pop(name, None)
 
     @functools.wraps(preparation_data)
     def get_preparation_data(name: str) -> dict[str, Any]:
@@ -65,21 +69,23 @@ def follow_subprocess(hand_down: HandDown, spec: RankSpec) -> None:
 
     @functools.wraps(construct)
     def __init__(popen: Any, args: Any, *more: Any, **options: Any) -> None:
-        if not options.get("shell") and (call := _python_call(args)):
-            interpreter, module, script, script_args = call
-            again = own_script == (script if module else os.path.realpath(script))
-            if (again or _names_a_rank(options.get("env"))) and (lineage := hand_down()):
+        if options.get("shell") or not (call := _python_call(args)):
+            return construct(popen, args, *more, **options)
+        interpreter, module, script, script_args = call
+        again = own_script == (script if module else os.path.realpath(script))
+        with hand_down() as lineage:
+            if lineage and (again or _names_a_rank(options.get("env"))):
                 lineage = replace(lineage, spec=replace(spec, script=script, module=module, args=script_args))
                 with tempfile.NamedTemporaryFile(dir=spec.spool, prefix="handover-", delete=False) as file:
                     pickle.dump(lineage, file)
                 args = [*interpreter, "-m", __package__, file.name]
-        construct(popen, args, *more, **options)
+            construct(popen, args, *more, **options)
 
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign, assignment]
 
 
 def _python_call(command: Any) -> tuple[list[str], bool, str, list[str]] | None:
-    """For a command that runs a script in this Python: the interpreter, whether it has -m, the script, its arguments."""
+    """For a command that runs a script in this Python: the interpreter, whether it has -m, the script, the rest."""
     if not isinstance(command, list | tuple) or not all(isinstance(word, str | os.PathLike) for word in command):
         return None
     words = [os.fsdecode(word) for word in command]

@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,24 @@ class Parent:
     def __init__(self, session: Session, lineage: Lineage) -> None:
         self._session, self._lineage = session, lineage
         self._spool = Path(session.spec.spool)
-        self._has_children = self._is_rank = self._had_enough = False
+        self._has_children = self._is_rank = self._had_enough = self._starting = False
 
     def install(self) -> None:
         self._session.before_joining.append(self._lineage.choose_store)
         self._session.after_joining.append(self._joined)
-        follow_multiprocessing(self._hand_down)
-        follow_subprocess(self._hand_down, self._session.spec)
+        follow_multiprocessing(self._handing_down)
+        follow_subprocess(self._handing_down, self._session.spec)
+
+    @contextmanager
+    def _handing_down(self) -> Iterator[Lineage | None]:
+        """Python ignores an exception in its handlers around a fork, so a stop has to wait until that is over."""
+        self._starting = True
+        try:
+            yield self._hand_down()
+        finally:
+            self._starting = False
+        if self._had_enough and not self._session.stopping:
+            self._stop_with_ranks()
 
     def _hand_down(self) -> Lineage | None:
         session = self._session
@@ -40,7 +52,7 @@ class Parent:
             self._has_children = True
             session.recorder.may_write = lambda: self._is_rank or self._holds_its_place()
             with suppress(ValueError):  # only the main thread may set a handler
-                signal.signal(ENOUGH, self._stop_with_ranks)
+                signal.signal(ENOUGH, self._told_enough)
         return replace(self._lineage, startup_ns=dict(session.record["startup_ns"]))
 
     def _joined(self, rank: int, world_size: int) -> None:
@@ -73,18 +85,21 @@ class Parent:
             time.sleep(0.02)
         return False
 
-    def _stop_with_ranks(self, number: int, frame: Any) -> None:
+    def _told_enough(self, number: int, frame: Any) -> None:
+        if not (self._is_rank or self._had_enough) and os.getpid() == self._lineage.pid:
+            self._had_enough = True
+            if not self._starting:
+                self._stop_with_ranks()
+
+    def _stop_with_ranks(self) -> None:
         """What follows in the script expects a finished training, and may wait for ever for its result."""
-        if self._is_rank or self._had_enough or os.getpid() != self._lineage.pid:
-            return
-        self._had_enough = True
         if self._wait_for_ranks(float("inf")) and self._session.active:
             self._session.stopping = True
             ending.arm_deadline()
             raise ending.StopTraining
 
     def settle(self, code: int) -> int:
-        """Once the script has ended: leave only the ranks' records in the spool, and give the exit code of the whole."""
+        """After the script: leave only the ranks' records in the spool, and give the exit code of the whole."""
         if not self._has_children or not (self._ranks() or self._had_enough):
             return code
         self._wait_for_ranks(0 if code else ending.GRACE_S / 2)
