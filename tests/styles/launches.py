@@ -14,6 +14,7 @@ from stallscope.analysis.report import build_report
 
 SCRIPTS = Path(__file__).parent / "scripts"
 WARMUP = 2
+COMPILER = ("torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch._inductor.compile_fx")  # slow to import
 _ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).parents[2]),
     "HF_HUB_OFFLINE": "1",

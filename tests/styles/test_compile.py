@@ -2,18 +2,18 @@ import json
 
 import pytest
 
-from .launches import Style
+from .launches import COMPILER, Style
 
 
 def compiled(launch, variant, *args):
-    result = launch("trace", Style("compiled", variant), *args)
+    result = launch("trace", Style("compiled", variant, libraries=COMPILER), *args)
     assert result.code == 0, result.output
     return result
 
 
 @pytest.mark.parametrize("variant", ["aot_eager", "inside", "in-place", "step", "step-alone"])
 def test_the_tracer_adds_no_graph_no_break_and_no_recompile(launch, variant):
-    result, plain = compiled(launch, variant), launch("plain", Style("compiled", variant))
+    result, plain = compiled(launch, variant), launch("plain", Style("compiled", variant, libraries=COMPILER))
     assert result.logs == plain.logs
     counts, plain_counts = (json.loads((each.folder / "compiler-0.json").read_text()) for each in (result, plain))
     assert counts["graphs"] == plain_counts["graphs"] > 0

@@ -5,7 +5,7 @@ The traced scripts ask for batches of 2, and a setting makes that 4. So equal lo
 
 import pytest
 
-from .launches import WARMUP, Style
+from .launches import COMPILER, WARMUP, Style
 
 STYLES = {
     "no_group": Style("no_group"),
@@ -14,7 +14,7 @@ STYLES = {
     "package": Style("package.train"),
     "two_optimizers": Style("two_optimizers", libraries=("torchdata.stateful_dataloader",)),
     "uneven": Style("uneven"),
-    "compiled": Style("compiled", "aot_eager"),
+    "compiled": Style("compiled", "aot_eager", libraries=COMPILER),
     "spawn": Style("own_ranks", "spawn", launched=1),
     "accelerate": Style("with_accelerate", libraries=("accelerate",)),
     "lightning": Style("with_lightning", libraries=("lightning",)),

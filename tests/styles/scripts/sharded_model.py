@@ -1,8 +1,9 @@
-"""Kinds of parallelism other than DDP."""
+"""Kinds of parallelism whose waits the probes cannot see."""
 
 import torch
 import torch.distributed as dist
 import toy
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 
 args = toy.arguments()
@@ -20,6 +21,17 @@ elif args.variant == "tensor":
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     toy.train(args, parallelize_module(model, mesh, {"first": ColwiseParallel(), "rest.1": RowwiseParallel()}), loader)
+elif args.variant == "replicate":
+    from torch.distributed._composable import replicate
+
+    toy.train(args, replicate(model), loader)
+elif args.variant == "python-reducer":
+    torch._dynamo.config.optimize_ddp = "python_reducer"
+    toy.train(args, torch.nn.parallel.DistributedDataParallel(model), loader)
+elif args.variant == "compiled-collective":
+    averaged = torch.compile(lambda outputs: all_reduce(outputs.detach(), "sum", mesh) + outputs, backend="eager")
+    model.register_forward_hook(lambda module, inputs, outputs: averaged(outputs))
+    toy.train(args, model, loader)
 else:
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
