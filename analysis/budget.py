@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from stallscope.schema import CAUSES
 from stallscope.schema.tables import STEPS
@@ -39,18 +38,18 @@ class Budget:
         return float(self.lengths.mean())
 
     @cached_property
-    def per_step(self) -> pd.DataFrame:
-        """Step x cause. A cause that was not measured is NaN."""
+    def per_step(self) -> np.ndarray:
+        """Step x cause, in the order of CAUSES. A cause that was not measured is NaN."""
         table = np.full((len(self.lengths), len(CAUSES)), np.nan)
         for column, cause in enumerate(CAUSES):
             if parts := [values for part, values in self.parts.items() if CAUSE_OF_PART[part] == cause]:
                 table[:, column] = np.sum(parts, axis=0)
         table[:, CAUSES.index("unexplained")] = self.lengths - np.nansum(table, axis=1)
-        return pd.DataFrame(table, index=self.grid.steps, columns=_CAUSE_INDEX)
+        return table
 
     @cached_property
     def causes_ms(self) -> dict[str, float | None]:
-        means = self.per_step.to_numpy().mean(axis=0)
+        means = self.per_step.mean(axis=0)
         return {cause: None if np.isnan(mean) else float(mean) for cause, mean in zip(CAUSES, means, strict=True)}
 
     def part_ms(self, *parts: str) -> float:
@@ -60,9 +59,6 @@ class Budget:
         """Each rank's own mean time in these parts."""
         means = (self.own[part].mean(axis=1, dtype=float) for part in parts if part in self.own)
         return sum(means, np.zeros(len(self.grid.ranks)))
-
-
-_CAUSE_INDEX = pd.Index(CAUSES)
 
 
 def parts_of(cause: str) -> list[str]:
@@ -95,6 +91,10 @@ def budget_of(trial: Trial) -> Budget | None:
         if "comm" in recorded:
             parts.update(transfer=np.zeros_like(lengths), straggler=np.zeros_like(lengths))
         lengths -= validation.mean(axis=0, dtype=float)
+    trial.note_missing_files("ranks", grid.ranks.tolist())
+    trial.note_missing_files("collectives", grid.ranks[comm.any(axis=1)].tolist())
+    if len(batches["rank"]):
+        trial.note_missing_files("batches", grid.ranks[recorded.get("data", nothing).any(axis=1)].tolist())
     complete = not trial.note_missing(grid.ranks.tolist())
     if not complete and len(grid.ranks) == 1:
         parts.pop("straggler", None)

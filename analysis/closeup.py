@@ -67,7 +67,7 @@ def _closeup(trial: Trial, budget: Budget, rows: int, columns: int) -> Closeup:
     bands = late.reshape(-1, height, len(starts))
     first_ranks, worst = np.arange(0, world, height), bands.max(axis=1)
 
-    causes = np.add.reduceat(budget.per_step.to_numpy(), starts) / widths[:, None]
+    causes = np.add.reduceat(budget.per_step, starts) / widths[:, None]
     typical = int(np.argsort(budget.lengths)[len(budget.lengths) // 2])
     return Closeup(
         trial=trial,

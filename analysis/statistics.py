@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
 
 CONFIDENCE = 0.95
 SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however steady the repeats of each
@@ -37,7 +36,7 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
     """Student's interval for the mean."""
     if len(values) < 2:
         return None
-    half = _critical(len(values) - 1) * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    half = critical(len(values) - 1) * float(np.std(values, ddof=1)) / math.sqrt(len(values))
     return float(np.mean(values)) - half, float(np.mean(values)) + half
 
 
@@ -51,8 +50,8 @@ def change(base: Sequence[float], new: Sequence[float], sweep: Spread | None = N
         borrowed = min(others, _MOST_BORROWED)
         squares, freedom = squares + max(0, sweep.squares - squares) * borrowed / others, freedom + borrowed
     error = max(math.sqrt(squares / freedom * (1 / len(base) + 1 / len(new))), 1e-12)
-    widening = math.exp(_critical(freedom) * error)
-    return Change(ratio, ratio / widening, ratio * widening, float(2 * stdtr(freedom, -abs(math.log(ratio)) / error)))
+    widening = math.exp(critical(freedom) * error)
+    return Change(ratio, ratio / widening, ratio * widening, p_value(freedom, math.log(ratio) / error))
 
 
 def significant(changes: Sequence[Change]) -> list[bool | None]:
@@ -60,11 +59,19 @@ def significant(changes: Sequence[Change]) -> list[bool | None]:
     tested = sorted((each.p_value, index) for index, each in enumerate(changes) if each.p_value is not None)
     verdicts: list[bool | None] = [None] * len(changes)
     passing = True
-    for place, (p_value, index) in enumerate(tested):
-        passing = passing and p_value <= (1 - CONFIDENCE) / (len(tested) - place)
+    for place, (chance, index) in enumerate(tested):
+        passing = passing and chance <= (1 - CONFIDENCE) / (len(tested) - place)
         verdicts[index] = passing and abs(changes[index].ratio - 1) >= SMALLEST_EFFECT
     return verdicts
 
 
-def _critical(freedom: int) -> float:
+def critical(freedom: int) -> float:
+    from scipy.special import stdtrit  # a quarter of a second, which a run without repeats need not pay
+
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
+
+
+def p_value(freedom: int, t: float) -> float:
+    from scipy.special import stdtr
+
+    return float(2 * stdtr(freedom, -abs(t)))

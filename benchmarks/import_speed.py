@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--peer", required=True, metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     stallscope, ours, theirs = [sys.executable, "-m", "stallscope"], [], []
     for _ in range(args.rounds + 1):  # the first round warms the caches
         with tempfile.TemporaryDirectory() as out:

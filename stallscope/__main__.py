@@ -13,6 +13,10 @@ def main() -> None:
 
             sys.exit(trace(sys.argv[2:]))
 
+        if sys.argv[1:2] in (["import"], ["report"], ["compare"]):
+            # They use no pandas, and pyarrow would spend longer importing it than they spend on their work.
+            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+
         from stallscope.cli.app import app
 
         if isinstance(sys.stdout, io.TextIOWrapper):  # a path's letters must not end a report in an ASCII locale

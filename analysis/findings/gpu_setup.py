@@ -125,7 +125,7 @@ def _pinned_memory(evidence: Evidence, gpu: Block) -> Iterator[Finding]:
             found = finding(
                 "pinned_memory",
                 f"The ranks can pin {wording.size(pinned)} of the host's {wording.size(memory)}, which the kernel "
-                f"cannot reclaim. Each keeps up to {depth} batches (workers x prefetch) of {wording.size(batch_bytes)}.",
+                f"cannot reclaim. Each queues {depth} batches (workers x prefetch) of {wording.size(batch_bytes)}.",
                 "Lower prefetch_factor or the number of workers, or send smaller batches, such as uint8.",
                 {"loader.prefetch_factor": 1} if depth > 1 else {},
                 pinned_bytes=pinned,

@@ -53,7 +53,7 @@ def _rare_stalls(evidence: TimedEvidence) -> Iterator[Finding]:
     lost = float((budget.lengths[long] - median).sum() / len(long))
     if not 0 < long.mean() <= _RARE_SHARE or lost < _NOTABLE_SHARE * budget.step_ms:
         return
-    causes = np.nan_to_num(budget.per_step.to_numpy())
+    causes = np.nan_to_num(budget.per_step)
     cause = CAUSES[int((causes[long].mean(axis=0) - causes[~long].mean(axis=0)).argmax())]
     longest = float(budget.lengths.max())
     found = finding(

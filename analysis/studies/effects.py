@@ -4,8 +4,6 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-from scipy.special import stdtr, stdtrit
-
 from stallscope.schema import CAUSES, Value
 
 from .. import statistics
@@ -71,8 +69,8 @@ def _mean_change(sweep: Sweep, pairs: Pairs) -> Change:
     if not freedom or max(repeats.values()) < 2:
         return Change(ratio)
     error = max(math.sqrt(squares / freedom * sum(weight**2 / repeats[id] for id, weight in weights.items())), 1e-12)
-    widening = math.exp(float(stdtrit(freedom, (1 + statistics.CONFIDENCE) / 2)) * error)
-    return Change(ratio, ratio / widening, ratio * widening, float(2 * stdtr(freedom, -abs(math.log(ratio)) / error)))
+    widening = math.exp(statistics.critical(freedom) * error)
+    return Change(ratio, ratio / widening, ratio * widening, statistics.p_value(freedom, math.log(ratio) / error))
 
 
 def _mean_delta(pairs: Pairs) -> dict[str, float | None]:

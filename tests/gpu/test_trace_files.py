@@ -19,6 +19,7 @@ def with_event(event):
     return TEXT.replace(b'"traceEvents": [', b'"traceEvents": [' + event + b",")
 
 
+EVENT_LIKE = b'"x": "}, {", "y": [{"a": 1}, {"ph": "X"}], '
 SAME_TRACE = {
     "gzip": gzip.compress(TEXT),
     "two gzip members": gzip.compress(TEXT[:999]) + gzip.compress(TEXT[999:]),
@@ -26,7 +27,7 @@ SAME_TRACE = {
     "compact with sorted keys": TRACE.text(separators=(",", ":"), sort_keys=True).encode(),
     "header last": json.dumps({"traceEvents": TRACE.events, **TRACE.header, "more": [{"a": 1}] * 900}).encode(),
     "the key in metadata": b'{"notes": {"traceEvents": []},' + TEXT[1:],
-    "event-like text in events": TEXT.replace(b'"args": {', b'"args": {"x": "}, {", "y": [{"a": 1}, {"ph": "X"}], ').replace(b", }", b"}"),
+    "event-like text in events": TEXT.replace(b'"args": {', b'"args": {' + EVENT_LIKE).replace(b", }", b"}"),
     "raw bytes in a name": with_event(b'{"ph": "X", "cat": "python_function", "name": "\xff\t", "ts": 1, "dur": 1}'),
     "bare words": with_event(b'{"ph": "i", "args": {"a": inf, "b": N/A, "c": NaN, "d": }}'),
     "a kernel with no time": with_event(b'{"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "ts": 0, "dur": 0}'),

@@ -85,13 +85,17 @@ def torch_start(index: int, gpu: str) -> dict[str, Any]:
         action()
         return (time.perf_counter() - start) * 1e3
 
+    def create_context() -> None:
+        torch.cuda.set_device(index)
+        torch.cuda.synchronize(index)
+
     def first_kernels() -> None:
         square = torch.ones(64, 64, device=torch.device("cuda", index))
         (square @ square).relu().sum().item()
 
     result: dict[str, Any] = {
         "driver_ms": timed(torch.cuda.init),
-        "context_ms": timed(lambda: (torch.cuda.set_device(index), torch.cuda.synchronize(index))),
+        "context_ms": timed(create_context),
         "first_kernels_ms": timed(first_kernels),
     }
     held = used()
