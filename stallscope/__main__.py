@@ -6,6 +6,14 @@ import sys
 from stallscope.errors import StallscopeError
 
 
+class _NoPandas:
+    """pyarrow imports pandas wherever it can, which takes longer than the work of the commands that need none."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("this command runs without pandas", name=name)
+
+
 def main() -> None:
     try:
         if sys.argv[1:2] == ["trace"]:  # this process becomes a rank, so it must not load the CLI's libraries
@@ -14,8 +22,7 @@ def main() -> None:
             sys.exit(trace(sys.argv[2:]))
 
         if sys.argv[1:2] in (["import"], ["report"], ["compare"]):
-            # They use no pandas, and pyarrow would spend longer importing it than they spend on their work.
-            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+            sys.meta_path.insert(0, _NoPandas())
 
         from stallscope.cli.app import app
 
