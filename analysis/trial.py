@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from stallscope.schema import Settings
-from stallscope.schema.records import Effect, Failure, RankRecord, RunRecord, TrialRecord
+from stallscope.schema.records import PEER_GONE, Effect, Failure, RankRecord, RunRecord, TrialRecord
 from stallscope.store.files import open_run, read_json
 from stallscope.store.layout import TrialFolder
 from stallscope.store.parquet import read_tables
@@ -18,6 +18,12 @@ from stallscope.store.parquet import read_tables
 from .wording import ranks_text
 
 Columns = dict[str, np.ndarray]
+_FIELD_TYPES = {
+    **dict.fromkeys(("rank", "world_size"), int),
+    **dict.fromkeys(("loaders", "models", "notes", "unsupported"), list),
+    **dict.fromkeys(("startup_ns", "effective", "cpu", "gpu", "memory", "versions", "error"), dict),
+    "host": str,
+}
 
 
 @dataclass
@@ -59,7 +65,7 @@ class Trial:
         failed = [record for record in self.ranks.values() if record.get("state") in ("failed", "running")]
         if not failed:
             return None
-        first = min(failed, key=lambda record: record.get("error", {}).get("time_ns", float("inf")))
+        first = min(failed, key=_failure_order)
         error = first.get("error")
         message = f"{error['type']}: {error['message']}" if error else "it is still running, or was killed outright"
         tail = error.get("log_tail", "") if error else ""
@@ -118,12 +124,21 @@ class Trial:
             )
         return bool(missing)
 
+    def note_missing_files(self, table: str, needed_by: Sequence[int]) -> None:
+        """Of ranks whose steps are there."""
+        names = {path.name for path in (self.folder.path / table).glob("*")}
+        locate = self.folder.rank_record if table == "ranks" else partial(self.folder.table, table)
+        if missing := [rank for rank in needed_by if locate(rank).name not in names]:
+            self.note(f"Files under {table}/ are missing for {ranks_text(missing)}, so some evidence is left out.")
+
     def _read_records(self, paths: list[Path], key: str) -> list[dict[str, Any]]:
         records, damaged = [], []
         for path in paths:
             try:
                 record = read_json(path)
-                records.append({**record, key: record[key]})
+                if record[key] is None or not all(_has_its_type(*field) for field in record.items()):
+                    raise ValueError("a field has the wrong type")
+                records.append(record)
             except (OSError, ValueError, KeyError):
                 damaged.append(path)
         self._note_damaged(damaged)
@@ -134,6 +149,17 @@ class Trial:
             names = ", ".join(str(path.relative_to(self.folder.path)) for path in paths[:3])
             more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
             self.note(f"Damaged, and left out: {names}{more}.")
+
+
+def _has_its_type(name: str, value: object) -> bool:
+    return value is None or isinstance(value, _FIELD_TYPES.get(name, object))
+
+
+def _failure_order(record: RankRecord) -> tuple[bool, float]:
+    """Ranks that lost a peer, or that the launcher ended, come last whatever their clocks say."""
+    error = record.get("error", {})
+    message = error.get("message", "SIGTERM")
+    return bool(PEER_GONE.search(message)) or message.endswith("SIGTERM"), error.get("time_ns", float("inf"))
 
 
 @dataclass

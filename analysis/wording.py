@@ -6,7 +6,7 @@ from collections.abc import Sequence
 def ms(value: float) -> str:
     if abs(value) >= 10_000:
         return f"{value / 1000:.1f} s"
-    return f"{value:.0f} ms" if abs(value) >= 100 else f"{value:.1f} ms" if abs(value) >= 1 else f"{value:.2f} ms"
+    return f"{value:.0f} ms" if abs(value) >= 100 else f"{value:.1f} ms" if abs(value) >= 1 else f"{value:z.2f} ms"
 
 
 def size(count_bytes: float) -> str:

@@ -1,6 +1,6 @@
 """The tables of step times, budgets and start-up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stallscope.schema import CAUSES
 
@@ -14,6 +14,7 @@ from .labels import Labels
 from .summary import verdict_text
 
 FEW = 4  # configs that fit side by side, each with its difference
+MANY = 20  # configs, past which a brief report picks among their budgets
 _NOTABLE = 0.03  # of a step
 
 
@@ -23,6 +24,12 @@ def in_order(configs: Sequence[Entry]) -> list[Entry]:
         return list(configs)
     others = sorted(configs[1:], key=lambda c: c["difference"]["slowdown"] if c["difference"] else float("inf"))
     return [configs[0], *others]
+
+
+def extremes(ordered: Sequence[Entry], most: int) -> list[Entry]:
+    """Of configs in order: the baseline, the fastest, and a few of the slowest."""
+    slowest = most // 3
+    return list(ordered) if len(ordered) <= most else [*ordered[: most - slowest], *ordered[-slowest:]]
 
 
 def cause_text(cause: str) -> Text:
@@ -82,10 +89,10 @@ def configs_table(configs: Sequence[Entry], labels: Labels, best: Entry | None) 
         "verdict",
     ]
     blocks: list[Block] = [Text(f"Settings: {labels.legend}")] if long_legend else []
-    return [*blocks, Table(heads, "lwrrrl", rows), Text(_key_to_changes(configs), "faint")]
+    return [*blocks, Table(heads, "lwrrrl", rows), Text(_key_to_changes(configs, labels), "faint")]
 
 
-def _key_to_changes(configs: Sequence[Entry]) -> str:
+def _key_to_changes(configs: Sequence[Entry], labels: Labels) -> str:
     differences = [config["difference"] for config in configs if config["difference"]]
     per_sample = any(difference["basis"] == "sample" for difference in differences)
     parts = [f"Time is the change from the baseline, per {'sample' if per_sample else 'step'}."]
@@ -93,6 +100,8 @@ def _key_to_changes(configs: Sequence[Entry]) -> str:
         parts.append("A change in brackets cannot be told from noise.")
     if any(difference["significant"] is None for difference in differences):
         parts.append("One with ? has too few repeats to tell.")
+    if any(labels.has_void(config) for config in configs):
+        parts.append("A value with * had no effect.")
     if any(config["repeats"] > 1 for config in configs):
         parts.append("± is the 95% interval over repeats.")
     return " ".join(parts)
@@ -121,13 +130,16 @@ def budgets(configs: Sequence[Entry], brief: bool) -> list[Block]:
         return _with_change(spent, change, scale)
 
     key = "Milliseconds per step. In brackets: the difference from the baseline, where it is 3% of its step or more."
+    if brief and len(ran) > MANY:
+        key += " Shown are the baseline, the fastest and the slowest; the other formats have all."
+        ran = extremes(ran, MANY // 2)
     if len(ran) <= FEW:
         rows: list[list[Cell]] = [[cause_text(cause), *(cell(config, cause) for config in ran)] for cause in causes]
         rows.append([Text("step", "strong"), *(cell(config, *causes) for config in ran)])
         table = Table(["cause", *(config["id"] for config in ran)], "l" + "r" * len(ran), rows)
     else:
-        shown = [c for c in causes if not brief or c == "unexplained" or any(_is_notable(config, c) for config in ran)]
-        rest = [cause for cause in causes if cause not in shown]
+        shown = [c for c in causes if c == "unexplained" or any(_is_notable(config, c) for config in ran)]
+        rest = [c for c in causes if c not in shown and any(config["budget_ms"][c] is not None for config in ran)]
         groups = [[cause] for cause in shown] + [rest] * bool(rest)
         rows = [[config["id"], *(cell(config, *group) for group in groups)] for config in ran]
         table = Table(["id", *map(cause_text, shown), *["other"] * bool(rest)], "l" + "r" * len(groups), rows)
@@ -139,20 +151,26 @@ def _is_notable(config: Entry, cause: str) -> bool:
     return abs(config["budget_ms"][cause] or 0) >= _NOTABLE * config["step_ms"]
 
 
+def startup_total(config: Entry) -> float:
+    return total(config["startup_ms"]) or 0
+
+
+def most_unlike(configs: Sequence[Entry], most: int, measure: Callable[[Entry], float]) -> list[Entry]:
+    """The first config, and those that are furthest from it."""
+    if len(configs) <= most:
+        return list(configs)
+    first, *others = configs
+    return [first, *sorted(others, key=lambda config: -abs(measure(config) - measure(first)))[: most - 1]]
+
+
 def startup(configs: Sequence[Entry], brief: bool) -> list[Block]:
     started = [config for config in configs if total(config["startup_ms"])]
     if not started:
         return []
-    first, whole = started[0], total(started[0]["startup_ms"]) or 0
-    text = (
-        first["startup_verdict"]["summary"]
-        if len(configs) == 1
-        else f"{first['id']}: {first['startup_verdict']['summary']}"
-    )
-    shown = started
-    if brief and len(started) > FEW:
-        apart = sorted(started[1:], key=lambda config: -abs((total(config["startup_ms"]) or 0) - whole))
-        shown = [first, *apart[: FEW - 1]]
+    first, whole = started[0], startup_total(started[0])
+    text = f"{first['id']}: " * (len(configs) > 1) + first["startup_verdict"]["summary"]
+    shown = most_unlike(started, FEW, startup_total) if brief else started
+    if len(shown) < len(started):
         text += " Beside it are the configs whose start-up differs most."
     times = [_startup_parts(config) for config in shown]
     parts = [part for part in times[0] if any(each[part] is not None for each in times)]

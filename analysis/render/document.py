@@ -13,11 +13,10 @@ def of_report(report: Entry, brief: bool = True) -> Document:
     """A brief one is for a terminal or a pull request. The full one has sections that hold only charts."""
     configs, trials = report["configs"], report["trials"]
     labels, ordered = Labels(configs), budgets.in_order(configs)
-    sections = _step_sections(report, labels, brief)
+    steps = [*_step_sections(report, labels, brief), Section("difference", "From the baseline")]
+    lessons = [*studies.sections(report, brief), Section("findings", "Findings", findings.findings(configs, brief))]
+    sections = lessons + steps if len(configs) > budgets.MANY else steps + lessons  # long tables would bury them
     sections += [
-        Section("difference", "From the baseline"),
-        *studies.sections(report, brief),
-        Section("findings", "Findings", findings.findings(configs, brief)),
         Section("ranks", "Ranks and steps"),
         Section("gpu", "GPU", resources.gpus(ordered, brief)),
         Section("profile", "Profiled steps", resources.profiled(ordered)),

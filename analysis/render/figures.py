@@ -1,5 +1,6 @@
 """Numbers and settings as they are written in tables."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,6 +84,6 @@ def fact(key: str, value: Any) -> str:
 
 def facts(evidence: dict[str, Any]) -> str:
     def name(key: str) -> str:
-        return key.removesuffix("_ms").removesuffix("_bytes").replace("_bits_per_s", " bandwidth").replace("_", " ")
+        return re.sub(r"_(ms|bytes)(?=_|$)", "", key).replace("_bits_per_s", " bandwidth").replace("_", " ")
 
     return "; ".join(f"{name(key)}: {fact(key, v)}" for key, v in evidence.items() if v not in (None, {}, []))

@@ -25,7 +25,7 @@ def advice(finding: Entry) -> list[tuple[str, str]]:
 
 
 def findings(configs: Sequence[Entry], brief: bool) -> list[Block]:
-    """The baseline's come first. The others are shown as the config with most at stake has them."""
+    """Those behind the baseline's verdict come first. Any other is shown for the config with most at stake."""
     groups: dict[str, list[tuple[Entry, Entry]]] = defaultdict(list)
     for config in configs:
         for finding in config["findings"]:
@@ -33,7 +33,9 @@ def findings(configs: Sequence[Entry], brief: bool) -> list[Block]:
                 groups[finding["kind"]].append((config, finding))
 
     def weight(pair: tuple[Entry, Entry]) -> tuple[bool, float]:
-        return pair[0] is not configs[0], -(pair[1]["at_stake_ms"] or 0)
+        config, finding = pair
+        behind_verdict = config is configs[0] and finding["cause"] and finding["cause"] == config["verdict"]["cause"]
+        return not behind_verdict, -(finding["at_stake_ms"] or 0)
 
     ranked = sorted((sorted(group, key=weight) for group in groups.values()), key=lambda group: weight(group[0]))
     timed = [group for group in ranked if group[0][1]["at_stake_ms"]]

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from stallscope.errors import InputError
+from stallscope.settings import normalise
+
 from ..trial_report import Entry
 from .figures import assignments, value_text
 
@@ -22,12 +25,28 @@ class Labels:
 
     def short(self, config: Entry) -> str:
         if self.is_grid:
-            return " / ".join(value_text(config["settings"].get(key)) for key in self.keys)
-        return assignments(self._changed(config)) or "baseline"
+            return " / ".join(_marked(config, key) for key in self.keys)
+        return ", ".join(f"{key}={_marked(config, key)}" for key in self._changed(config)) or "baseline"
+
+    def has_void(self, config: Entry) -> bool:
+        return any(_is_void(config, key) for key in (self.keys if self.is_grid else self._changed(config)))
 
     def long(self, config: Entry) -> str:
         return f"{config['id']} ({assignments(self._changed(config)) or 'the baseline'})"
 
     def _changed(self, config: Entry) -> Entry:
         settings = config["settings"]
-        return {key: settings.get(key) for key in self.keys if settings.get(key) != self._base.get(key)}
+        changed = {key: settings.get(key) for key in self.keys if settings.get(key) != self._base.get(key)}
+        try:  # a setting that another one makes void was dropped by the plan, and is no change of its own
+            kept = normalise(self._base | settings)[0]
+        except (InputError, KeyError, ValueError):
+            return changed
+        return {key: value for key, value in changed.items() if value is not None or key in kept}
+
+
+def _is_void(config: Entry, key: str) -> bool:
+    return not config["effective"].get(key, {"applied": True})["applied"]
+
+
+def _marked(config: Entry, key: str) -> str:
+    return value_text(config["settings"].get(key)) + "*" * _is_void(config, key)

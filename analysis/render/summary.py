@@ -53,9 +53,26 @@ def summary(report: Entry, labels: Labels) -> list[Block]:
     blocks.append(_verdict(report, config))
     if len(report["configs"]) > 1:
         blocks.append(_best(report, labels))
-    if worth_trying := next((each for each in config["findings"] if each["at_stake_ms"]), None):
-        blocks.append(Card(Text("What to change", "strong"), [("", worth_trying["summary"]), *advice(worth_trying)]))
+    if lines := _what_to_change(config):
+        blocks.append(
+            Card(Text("What to change", "strong"), lines, f"in {config['id']}" * (len(report["configs"]) > 1))
+        )
     return blocks + list(_cautions(report))
+
+
+def _what_to_change(config: Entry) -> list[tuple[str, str]]:
+    """The largest finding behind the verdict, or else the largest of all."""
+    cause, timed = config["verdict"]["cause"], [each for each in config["findings"] if each["at_stake_ms"]]
+    if cause is None:
+        return []
+    if not timed:
+        healthy = (
+            "No stall is worth removing. What is left is the model's own work: precision, compilation, batch size."
+        )
+        return [("", healthy)] if cause == "compute" else []
+    finding = next((each for each in timed if each["cause"] == cause), timed[0])
+    stake = f"Only {finding['at_stake_ms'] / config['step_ms']:.0%} of the step is at stake. " * (cause == "compute")
+    return [("", stake + finding["summary"]), *advice(finding)]
 
 
 def _verdict(report: Entry, config: Entry) -> Card:
@@ -85,7 +102,9 @@ def _best(report: Entry, labels: Labels) -> Card:
         leader = labels.long(fastest) if fastest["difference"]["slowdown"] < 0 else "The baseline"
         text = f"{leader} measured fastest, but one trial of each cannot tell that from noise. Run with 3 repeats."
         return Card(Text("Best config: cannot tell", "strong"), [("", text)])
-    lines = [("", "No config that trains as the baseline does beats it by more than the noise between repeats.")]
+    faster = [c["id"] for c in compared if c["difference"]["significant"] and c["difference"]["slowdown"] < 0]
+    passed_over = f"Faster, but with real work left out or a failed trial: {figures.listed(faster)}."
+    lines = [("", passed_over if faster else "No config beats it by more than the noise between repeats.")]
     if slower := [c for c in compared if c["difference"]["significant"] and c["difference"]["slowdown"] > 0]:
         slowest = max(slower, key=lambda config: config["difference"]["slowdown"])
         lines.append(("", f"Slowest is {labels.long(slowest)}: {slowest['difference']['summary']}"))

@@ -1,4 +1,4 @@
-"""What a sweep says as a whole. Each study is recognised from what the sweep varies, and is null where it does not apply."""
+"""What a sweep says as a whole. A study is recognised from what the sweep varies, and is otherwise null."""
 
 from collections.abc import Mapping, Sequence
 

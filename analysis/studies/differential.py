@@ -78,4 +78,5 @@ def _where_else(check: Check, real: Entry, relieved: Entry, saved_more: bool) ->
     left = spent_ms(relieved, *check.causes) or 0
     if not saved_more and left > others[cause]:
         return f"They differ: {wording.ms(left)} of it remains in {relieved['id']}."
-    return f"They differ: in {relieved['id']}, {cause} also {'fell' if saved_more else 'rose'} by {wording.ms(abs(others[cause]))}."
+    moved_by = f"{'also fell' if saved_more else 'rose'} by {wording.ms(abs(others[cause]))}"
+    return f"They differ: in {relieved['id']}, {cause} {moved_by}."

@@ -47,7 +47,8 @@ def _row(config: Entry, first: Entry, keys: list[str], significant: bool | None)
 def _summary(link: str, rows: list[Entry]) -> str:
     first, *others = rows
     text = "With no cap" if link == "unlimited" else f"At {link}"
-    text += f", network takes {(first['network_ms'] or 0) / first['step_ms']:.0%} of the {wording.ms(first['step_ms'])} step"
+    share = (first["network_ms"] or 0) / first["step_ms"]
+    text += f", network takes {share:.0%} of the {wording.ms(first['step_ms'])} step"
     if helpful := [row for row in others if row["significant"] and row["slowdown"] < 0]:
         best = min(helpful, key=lambda row: row["slowdown"])
         remedy = best | {"settings": {key: value for key, value in best["settings"].items() if key != _LINK}}

@@ -76,7 +76,8 @@ def _summary(first: Entry, last: Entry, repeats: int) -> str:
     began = first["epoch_s"] * 1000 if by_epoch else first["step_ms"]
     text = f"{unit} takes {time(began)} on {wording.counted(first['ranks'], 'rank')} "
     text += f"and {time(last['step_ms'] * steps)} on {last['ranks']}, where the ideal is "
-    text += f"{time(last['ideal_step_ms'] * steps)}: a speed-up of {last['speedup']:.2f}x, {last['efficiency']:.0%} of ideal."
+    text += f"{time(last['ideal_step_ms'] * steps)}: "
+    text += f"a speed-up of {last['speedup']:.2f}x, {last['efficiency']:.0%} of ideal."
     interval, lost = last["efficiency_interval"], last["step_ms"] - last["ideal_step_ms"]
     if last["efficiency"] < _NEAR_IDEAL:
         causes = sorted(

@@ -13,6 +13,13 @@ from stallscope.schema.tables import TABLES
 
 from .files import replacing
 
+_REQUIRED = {
+    "steps": {"rank", "step", "step_ns"},
+    "collectives": {"rank", "step", "seq", "exposed_ns"},
+    "batches": {"rank", "step", "wait_ns"},
+    "samples": {"host", "time_ns", "metric", "value"},
+}
+
 
 @cache
 def arrow_schema(table: str) -> pa.Schema:
@@ -40,18 +47,19 @@ def write_table(path: Path, table: str, columns: Mapping[str, Any]) -> None:
 def read_tables(paths: Sequence[Path], table: str, columns: Sequence[str] | None = None) -> tuple[pa.Table, list[Path]]:
     """The rows of all files that can be read, and the files that cannot. A column that a file lacks is null."""
     full = arrow_schema(table)
-    schema = pa.schema([full.field(name) for name in columns or full.names])
+    names = list(columns or full.names)
+    schema = pa.schema([full.field(name) for name in names])
 
     def read(path: Path) -> pa.Table | None:
         try:
             with pq.ParquetFile(path) as file:
-                if "rank" not in file.schema.names and "host" not in file.schema.names:
+                if not _REQUIRED[table].issubset(file.schema.names):
                     return None
-                found = file.read(schema.names, use_threads=False)
-            if found.schema.equals(schema):
-                return found
-            arrays = [found[f.name] if f.name in found.column_names else pa.nulls(len(found)) for f in schema]
-            return pa.Table.from_arrays(arrays, names=schema.names).cast(schema)
+                found = file.read(names, use_threads=False)
+            if not found.schema.equals(schema):
+                arrays = [found[name] if name in found.column_names else pa.nulls(len(found)) for name in names]
+                found = pa.Table.from_arrays(arrays, names=names).cast(schema)
+            return found if _is_sound(found, table, path) else None
         except (OSError, ValueError, pa.ArrowException):
             return None
 
@@ -63,3 +71,14 @@ def read_tables(paths: Sequence[Path], table: str, columns: Sequence[str] | None
     whole = [part for part in parts if part is not None]
     damaged = [path for path, part in zip(paths, parts, strict=True) if part is None]
     return pa.concat_tables(whole or [schema.empty_table()]), damaged
+
+
+def _is_sound(rows: pa.Table, table: str, path: Path) -> bool:
+    """The rows are those of the rank that the file is named after, and can be placed in steps."""
+    names = rows.column_names
+    if not len(rows) or "rank" not in names or "step" not in names:
+        return True
+    rank, step, named = rows["rank"], rows["step"], path.stem.removeprefix("rank-")
+    if rank.null_count or step.null_count or (named.isdigit() and rank[0].as_py() != int(named)):
+        return False
+    return step.to_numpy().min() >= (0 if table == "steps" else -1)

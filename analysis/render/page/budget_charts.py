@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from stallscope.schema import CAUSES
 
 from ... import wording
-from ...startup import total
 from ...trial_report import Entry
-from ..budgets import in_order
+from ..budgets import extremes, in_order, most_unlike, startup_total
 from ..labels import Labels
 from ..palette import COLOURS
 from ..resources import MEMORY
@@ -28,7 +27,8 @@ from .figure import (
 )
 
 MOST_CONFIGS = 60
-_SLOWEST = 10
+_MOST_UNLIKE = 8
+_PICKED = "The baseline, and the configs that differ most from it. "
 # Greys, so that the colours stay the causes' own.
 _STARTUP = {
     "import": "#c9d1dc",
@@ -45,8 +45,7 @@ _STARTUP = {
 
 def drawn(configs: Sequence[Entry]) -> list[Entry]:
     """Of very many configs: the baseline, the fastest and the slowest."""
-    ordered = in_order(configs)
-    return ordered if len(ordered) <= MOST_CONFIGS else ordered[: MOST_CONFIGS - _SLOWEST] + ordered[-_SLOWEST:]
+    return extremes(in_order(configs), MOST_CONFIGS)
 
 
 def name_of(config: Entry, labels: Labels) -> str:
@@ -139,19 +138,21 @@ def _waterfall(difference: Entry, before: str, after: str) -> Figure:
 
 
 def startup(configs: Sequence[Entry], labels: Labels) -> Panel | None:
-    if not (started := [config for config in configs if total(config["startup_ms"])]):
+    if not (every := [config for config in configs if startup_total(config)]):
         return None
+    started = most_unlike(every, _MOST_UNLIKE, startup_total)
     traces = stacked([config["startup_ms"] for config in started], _STARTUP)
     yaxis = rows_axis([name_of(config, labels) for config in started])
     on_cuda = any(config["startup_ms"]["cuda_context"] is not None for config in started)
-    caption = "" if on_cuda else "No CUDA context was measured."
+    caption = _PICKED * (len(started) < len(every)) + "No CUDA context was measured." * (not on_cuda)
     return one_view(figure(caption, traces, rows_height(len(started)), barmode="stack", xaxis=axis("ms"), yaxis=yaxis))
 
 
 def memory(configs: Sequence[Entry], labels: Labels) -> Panel | None:
-    measured = [config for config in configs if any((config["memory"] or {}).values())]
-    if len(measured) < 2:
+    every = [config for config in configs if any((config["memory"] or {}).values())]
+    if len(every) < 2:
         return None
+    measured = most_unlike(every, _MOST_UNLIKE, lambda config: sum(filter(None, config["memory"].values())))
     traces = []
     for key, colour in (
         ("host_peak_bytes", NEUTRAL),
@@ -162,4 +163,5 @@ def memory(configs: Sequence[Entry], labels: Labels) -> Panel | None:
         hover = [f"{MEMORY[key]}: {wording.size(size or 0)}" for size in sizes]
         traces += [bars(MEMORY[key], [size and size / 1e9 for size in sizes], colour, hover)] * any(sizes)
     yaxis = rows_axis([name_of(config, labels) for config in measured])
-    return one_view(figure("", traces, rows_height(len(measured)), xaxis=axis("peak GB"), yaxis=yaxis, showlegend=True))
+    caption, height = _PICKED * (len(measured) < len(every)), rows_height(len(measured))
+    return one_view(figure(caption, traces, height, xaxis=axis("peak GB"), yaxis=yaxis, showlegend=True))

@@ -65,11 +65,12 @@ def stacked(
     """A bar for each row, in parts. A part is named inside its bar where that is wide enough."""
     traces = []
     widest = whole or max(sum(abs(spent or 0) for spent in each.values()) for each in times) or 1
+    room = 0.0125 * widest if len(times) <= 12 else widest  # for one letter
     for part in colours:
         values = [each.get(part) for each in times]
-        if any(values):
+        if any(abs(value or 0) > 0.0005 * widest for value in values):
             hover = [f"{part}: {wording.ms(value or 0)}" for value in values]
-            text = [part if abs(value or 0) > 0.0125 * (len(part) + 1) * widest else "" for value in values]
+            text = [part if abs(value or 0) > room * (len(part) + 1) else "" for value in values]
             traces.append(
                 bars(part, values, colours[part], hover, text=text, textposition="inside", insidetextanchor="middle")
             )

@@ -23,9 +23,9 @@ async function draw(holder, figures) {
   holder.replaceChildren();
   const plots = structuredClone(figures).map(({ caption, data, layout }) => {
     const figure = holder.appendChild(document.createElement("figure"));
+    figure.appendChild(document.createElement("figcaption")).textContent = caption;
     const plot = figure.appendChild(document.createElement("div"));
     plot.style.height = `${layout.height}px`;
-    figure.appendChild(document.createElement("figcaption")).textContent = caption;
     const traces = data.map((trace) => ({ hoverinfo: "text", ...trace }));
     return Plotly.newPlot(plot, traces, { template: TEMPLATE, ...layout }, CONFIG);
   });

@@ -47,41 +47,34 @@ def _heat_map(closeup: Closeup) -> Iterator[Figure]:
         "hovertemplate": f"rank %{{{'customdata' if band > 1 else 'y'}}}, step %{{x}}: %{{z}} ms late<extra></extra>",
         **({"customdata": closeup.latest_rank} if band > 1 else {}),
     }
-    caption = f"{closeup.trial.id}: each rank's time outside collectives, beyond the median rank's. A dark row is a straggler."
-    caption += f" Each row shows the latest of {band} ranks." * (band > 1)
+    caption = f"Trial {closeup.trial.id}. Each rank's time outside collectives, beyond the median rank's: "
+    caption += "a dark row is a straggler." + f" Each row shows the latest of {band} ranks." * (band > 1)
     caption += " Hatched rows are ranks whose steps are missing." * bool(np.isnan(late).any())
-    worst = int(np.nanargmax(late.mean(axis=1)))
-    notes = []
-    if band > 1 and late[worst].mean() >= VERDICT_SHARE * closeup.step_ms / 3:
-        rank = int(np.bincount(closeup.latest_rank[worst]).argmax())
-        notes.append(
-            {"xref": "paper", "x": 0.5, "y": rank, "text": f"rank {rank}", "ax": 0, "ay": -24, "bgcolor": "white"}
-        )
-    gaps = np.flatnonzero(np.isnan(late[:, 0]))
-    missing = {"type": "bar", "orientation": "h", "y": trace["y"][gaps], "width": band, "hovertext": "not measured"}
-    missing |= {
-        "base": int(closeup.first_steps[0]),
-        "x": [int(np.ptp(closeup.first_steps))] * len(gaps),
-        "marker": _hatched(),
-    }
-    yaxis = axis(
-        "rank",
-        autorange="reversed",
-        showgrid=False,
-        zeroline=False,
-        **({"dtick": 1} if len(ranks) * band <= 16 else {}),
-    )
-    xaxis = axis("step", showgrid=False, zeroline=False)
-    height = 90 + min(max(18 * len(ranks), 70), 380)
+    ticks = {"dtick": 1} if len(ranks) * band <= 16 else {}
     yield figure(
         caption,
-        [trace, *[missing] * bool(len(gaps))],
-        height,
-        xaxis=xaxis,
-        yaxis=yaxis,
-        annotations=notes,
+        [trace, *_missing_rows(closeup, band)],
+        90 + min(max(18 * len(ranks), 70), 380),
+        xaxis=axis("step", showgrid=False, zeroline=False),
+        yaxis=axis("rank", autorange="reversed", showgrid=False, zeroline=False, **ticks),
+        annotations=list(_pointer(closeup)) if band > 1 else [],
         showlegend=False,
     )
+
+
+def _pointer(closeup: Closeup) -> Iterator[Figure]:
+    """A band does not say which of its ranks is the late one."""
+    means = closeup.lateness_ms.mean(axis=1)
+    if means[worst := int(np.nanargmax(means))] >= VERDICT_SHARE * closeup.step_ms / 3:
+        rank = int(np.bincount(closeup.latest_rank[worst]).argmax())
+        yield {"xref": "paper", "x": 0.5, "y": rank, "text": f"rank {rank}", "ax": 0, "ay": -24, "bgcolor": "white"}
+
+
+def _missing_rows(closeup: Closeup, band: int) -> Iterator[Figure]:
+    if len(rows := closeup.first_ranks[np.isnan(closeup.lateness_ms[:, 0])] + (band - 1) / 2):
+        across = {"base": closeup.first_steps[0] - 0.5, "x": [np.ptp(closeup.first_steps) + 1] * len(rows)}
+        look = {"type": "bar", "orientation": "h", "width": band, "marker": _hatched()}
+        yield {**look, "y": rows, **across, "hovertext": "not measured"}
 
 
 def _hatched() -> Figure:
@@ -126,7 +119,10 @@ def _timeline(closeup: Closeup) -> Iterator[Figure]:
         rows, begins, lengths, texts = zip(*found, strict=True)
         marker = _hatched() if what == _WAITING else {"color": COLOURS.get(what, PALE)}
         place = {"y": rows, "base": begins, "x": lengths, "orientation": "h", "width": 0.7 if what == _OWN else 0.5}
-        traces.append({"type": "bar", "name": what, **place, "marker": marker, "hovertext": texts})
+        trace = {"type": "bar", "name": what, **place, "marker": marker, "hovertext": texts}
+        if what in COLOURS:
+            trace |= {"text": [text.split(":")[0] for text in texts], "textposition": "inside", "textangle": 0}
+        traces.append(trace | {"insidetextanchor": "middle"})
     caption = f"Step {step}, which is of median length"
     caption += f", on {len(timelines)} of {closeup.trial.world_size} ranks" * (
         len(timelines) < closeup.trial.world_size
@@ -135,6 +131,7 @@ def _timeline(closeup: Closeup) -> Iterator[Figure]:
     caption += " The order within own work is not recorded: hover over it for its totals."
     names = [f"rank {each.rank}" + ("" if each.aligned else " (not aligned)") for each in timelines]
     layout = {"barmode": "overlay", "xaxis": axis("ms"), "yaxis": rows_axis(names), "showlegend": True}
+    layout["uniformtext"] = {"minsize": 10, "mode": "hide"}
     yield figure(caption, traces, rows_height(len(timelines)), **layout)
 
 
@@ -143,7 +140,7 @@ def _spans(timeline: RankTimeline, rank: RankInStep) -> Iterator[Span]:
     totals = (f"{part.name[:-3]}: {wording.ms(step[part.name] / 1e6)}" for part in STEP_PARTS if step[part.name])
     yield _OWN, *_place(step), "<br>".join([f"rank {rank.rank}", *totals])
     for wait in sorted(timeline.waits, key=lambda row: -_place(row)[1])[:_MOST_SPANS]:
-        yield rank.input_cause, *_place(wait), f"waiting for a batch: {wording.ms(_place(wait)[1])}"
+        yield rank.input_cause, *_place(wait), f"batch: waited {wording.ms(_place(wait)[1])}"
     collectives = zip(timeline.collectives, rank.waiting_ms, rank.starved_ms, strict=False)
     for row, waiting, starved in sorted(collectives, key=lambda each: -_place(each[0])[1])[:_MOST_SPANS]:
         begin, length = _place(row)

@@ -92,7 +92,7 @@ def _speedup(rows: list[Entry]) -> Figure:
 
 def _lost(rows: list[Entry]) -> Figure:
     ideal = [row["ideal_step_ms"] for row in rows]
-    traces = [bars("ideal", ideal, PALE, [f"ideal: {wording.ms(each)}" for each in ideal])]
+    traces = [bars("ideal", ideal, NEUTRAL, [f"ideal: {wording.ms(each)}" for each in ideal])]
     traces += stacked([row["lost_ms"] for row in rows], whole=max(row["step_ms"] for row in rows))
     yaxis = rows_axis([wording.counted(row["ranks"], "rank") for row in rows])
     caption = "The ideal step, and the time lost against it by cause. Left of zero is time gained."

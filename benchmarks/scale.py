@@ -1,0 +1,109 @@
+"""How the analysis scales, on synthetic traces with a planted fault, and how quickly the commands answer."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from stallscope.analysis.report import build_report
+
+from .import_speed import measure
+from .synthetic import Job, grid_of, write_run
+
+STALLSCOPE = [sys.executable, "-m", "stallscope"]
+RANKS, STEPS, FAULTY_RANK = 1024, 1000, 682
+# The quickest way that was found to read them all: one data set for each table, with pyarrow's own threads.
+READ = "import sys, pyarrow.dataset as ds; [ds.dataset(folder).to_table() for folder in sys.argv[1:]]"
+
+
+class Result(NamedTuple):
+    what: str
+    value: float
+    limit: float | None = None
+
+
+def faulty(ranks: int) -> Job:
+    return Job(ranks=ranks, faults_ms={"disk_io": 40}, faulty_rank=FAULTY_RANK * ranks // RANKS)
+
+
+def medians(rounds: int, *tasks: Callable[[], tuple[float, ...]]) -> list[list[float]]:
+    """The tasks take turns, so that a machine that drifts slows them alike."""
+    results = [[task() for task in tasks] for _ in range(rounds)]
+    return [list(map(statistics.median, zip(*each, strict=True))) for each in zip(*results, strict=True)]
+
+
+def command(*words: object) -> Callable[[], tuple[float, float]]:
+    return lambda: measure([str(word) for word in words])
+
+
+def in_process(path: Path) -> Callable[[], tuple[float]]:
+    def timed() -> tuple[float]:
+        start = time.perf_counter()
+        build_report(path)
+        return (time.perf_counter() - start,)
+
+    return timed
+
+
+def many_ranks(folder: Path, rounds: int) -> Iterator[Result]:
+    run, verdict, page = write_run(folder / "ranks", [faulty(RANKS)], STEPS), folder / "out.json", folder / "out.html"
+    tables = [run / "trials/c00-r0" / name for name in ("steps", "collectives", "batches", "samples")]
+    (seconds, megabytes), (read_s, _) = medians(
+        rounds, command(*STALLSCOPE, "report", run, "--output", verdict), command(sys.executable, "-c", READ, *tables)
+    )
+    found = json.loads(verdict.read_text())["configs"][0]["verdict"]
+    yield Result("1,024 ranks x 1,000 steps: seconds to a verdict", seconds, 10)
+    yield Result("  peak MB", megabytes, 2000)
+    yield Result("  seconds for pyarrow to read the files", read_s)
+    yield Result("  times as long as that", seconds / read_s, 5)
+    yield Result("  wrong verdicts", (found["cause"], found["rank"]) != ("disk_io", FAULTY_RANK), 0)
+    yield Result("  seconds to the HTML", command(*STALLSCOPE, "report", run, "--output", page)()[0], 10)
+    yield Result("  MB of HTML", page.stat().st_size / 1e6, 10)
+
+
+def many_steps(folder: Path, rounds: int) -> Iterator[Result]:
+    """In this process and with few ranks, so that neither imports nor the cost of each file hide the steps' cost."""
+    runs = [write_run(folder / f"steps-{steps}", [faulty(64)], steps) for steps in (STEPS, 10 * STEPS)]
+    (short,), (long,) = medians(rounds, *map(in_process, runs))
+    yield Result("64 ranks: 10,000 steps against 1,000, times as long", long / short, 12)
+
+
+def many_trials(folder: Path, rounds: int) -> Iterator[Result]:
+    run, page = write_run(folder / "sweep", grid_of(100), steps=55, repeats=5), folder / "sweep.html"
+    ((seconds, _),) = medians(rounds, command(*STALLSCOPE, "report", run))
+    yield Result("500 trials: seconds to the text report", seconds, 10)
+    yield Result("  seconds to the HTML", command(*STALLSCOPE, "report", run, "--output", page)()[0], 10)
+    yield Result("  MB of HTML", page.stat().st_size / 1e6, 10)
+
+
+def small(folder: Path, rounds: int) -> Iterator[Result]:
+    run = write_run(folder / "small", grid_of(3), steps=55, repeats=3)
+    subprocess.run([*STALLSCOPE, "report", run], check=True, capture_output=True)  # compiles the bytecode
+    (help_s, _), (report_s, _) = medians(rounds, command(*STALLSCOPE, "--help"), command(*STALLSCOPE, "report", run))
+    yield Result("--help: seconds", help_s, 0.3)
+    yield Result("9 trials: seconds to the text report", report_s, 1.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    missed = False
+    print(f"{'Synthetic traces':<56}{'measured':>9}{'at most':>9}")
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (small, many_trials, many_ranks, many_steps):  # a child's peak memory starts from its parent's
+            for what, value, limit in part(Path(folder), args.rounds):
+                over = limit is not None and value > limit
+                print(f"{what:<56}{value:>9.2f}{'' if limit is None else limit:>9}{'  MISSED' * over}", flush=True)
+                missed |= over
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+import csv
+import io
+
+import pytest
+
+from benchmarks.synthetic import Job
+
+
+def test_a_slowdown_is_charged_to_its_cause_in_every_format(cli, made_up):
+    runs = made_up(Job(network_ms=1)), made_up(Job(network_ms=41))
+    compared = cli("compare", *runs, "--format", "json").json
+    assert compared["significant"] is True
+    assert compared["delta_ms"]["network"] == pytest.approx(40, rel=0.05)
+    moved = compared["step_ms"]["new"] - compared["step_ms"]["base"]
+    assert sum(filter(None, compared["delta_ms"].values())) == pytest.approx(moved, abs=1e-9)
+    rows = {row["cause"]: row for row in csv.DictReader(io.StringIO(cli("compare", *runs, "-f", "csv").out))}
+    assert float(rows["network"]["delta_ms"]) == compared["delta_ms"]["network"]
+    for name in ("text", "markdown", "html"):
+        done = cli("compare", *runs, "-f", name)
+        assert all(text in done.words for text in ("New is slower", "most of all in network", "Slow link"))
+        assert done.code == 0
+
+
+@pytest.mark.parametrize(
+    ("new", "repeats", "code", "conclusive", "said"),
+    [
+        (Job(compute_ms=60), 3, 1, True, "The gate failed"),
+        (Job(compute_ms=60), 1, 1, False, "Without repeats"),
+        (Job(compute_ms=40), 3, 0, True, ""),
+        (Job(compute_ms=51, noise=0.2), 3, 0, False, "passes only because the repeats cannot tell"),
+    ],
+)
+def test_the_gate_says_how_far_the_repeats_bear_it_out(cli, made_up, new, repeats, code, conclusive, said):
+    runs = made_up(Job(), repeats=repeats), made_up(new, repeats=repeats)
+    done = cli("compare", *runs, "--fail-if-slower", "5%", "-f", "json")
+    gate = done.json["gate"]
+    assert (done.code, gate["passed"], gate["conclusive"]) == (code, code == 0, conclusive)
+    assert said in done.err
+    assert (" gate " in done.err) == bool(said)
+
+
+def test_configs_can_be_chosen_and_a_silent_choice_draws_a_warning(cli, three_configs):
+    done = cli("compare", three_configs, three_configs, "--new-config", "c01")
+    assert "New is faster" in done.out
+    assert "Choose with --base-config" in done.words
+    assert "Choose with --base-config" in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--fail-if-slower", "5"], "write 5%"), (["--new-config", "c9"], "c00, c01, c02")]
+)
+def test_a_bad_flag_names_its_fix(cli, three_configs, flags, message):
+    done = cli("compare", three_configs, three_configs, *flags)
+    assert (done.code, done.out) == (2, "")
+    assert message in done.err
