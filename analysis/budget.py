@@ -11,7 +11,8 @@ from stallscope.schema.tables import STEPS
 from . import critical_path
 from .collectives import Matched, match
 from .grid import NS_PER_MS, Grid, measured_grid
-from .own_time import CAUSE_OF_PART, crowding, own_time_ms
+from .own_time import CAUSE_OF_PART, own_time_ms, queued_share
+from .storage_check import without_false_storage
 from .trial import Columns, Trial
 
 _STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
@@ -72,9 +73,9 @@ def budget_of(trial: Trial) -> Budget | None:
         return None
     recorded = _laid_out(steps, grid)
     del steps
-    batches = trial.columns("batches")
+    batches = without_false_storage(trial, trial.columns("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
-    collectives = match(trial.columns("collectives", _COLLECTIVE_COLUMNS), grid, crowding(own, grid))
+    collectives = match(trial.columns("collectives", _COLLECTIVE_COLUMNS), grid, queued_share(own, grid))
 
     nothing = np.zeros(grid.shape, np.float32)
     comm, validation = recorded.get("comm", nothing), recorded.get("validation", nothing)

@@ -1,5 +1,6 @@
 """Matches collectives across ranks by group and sequence, and tells transfer from waiting. No clocks are compared."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,12 @@ from .trial import Columns
 
 # In these some ranks can return before others have arrived, so a short exposure does not show who came last.
 ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")
+
+# A rank's own backend threads take its core now and then. One more busy thread on the core takes half of it.
+_UNCROWDED, _CROWDED = 0.15, 0.4
+_COPY_NS_PER_BYTE = 2  # a slow core's cost of sending, receiving and adding over TCP
+_TURN_NS = 1_500_000  # half of a scheduler's time slice
+_FEWEST_FOR_STEADY = 5
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,8 @@ class Matched:
         return self.exposed_ms - self.waiting_ms - self.starved_ms
 
 
-def match(rows: Columns, grid: Grid, crowding: np.ndarray) -> Matched:
-    """`crowding` is, for each rank and step, how far its cores were all taken: from 0 to 1."""
+def match(rows: Columns, grid: Grid, queued: np.ndarray) -> Matched:
+    """`queued` is, for each rank and step, the share of its running time that the rank waited for a core."""
     cells = grid.cells(rows)
     inside = cells >= 0
     rank, step = np.divmod(cells[inside], len(grid.steps))
@@ -56,9 +63,14 @@ def match(rows: Columns, grid: Grid, crowding: np.ndarray) -> Matched:
         two_sided = ~np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
         waiting = np.maximum(waiting, (exposed - duration[_row_with_least(duration, which)]) * two_sided)
 
-    # gloo's threads also queue behind each other while cores are idle. That is the backend's latency, not starvation.
-    runq = (column("runq_ns") * crowding[rank, step]).astype(np.int64)
-    starved = np.minimum(runq[_row_with_least(-runq, which)], exposed - waiting)
+    starved = np.zeros(len(rank))
+    if queued.max() > _UNCROWDED:
+        # gloo's threads also queue behind each other while cores are idle. That is its latency, not starvation.
+        crowded = np.clip((queued[rank, step] - _UNCROWDED) / (_CROWDED - _UNCROWDED), 0, 1)
+        runq = (column("runq_ns") * crowded).astype(np.int64)
+        message = column("payload_bytes") * len(rows["kind_names"]) + column("kind")
+        on_wire = _steady_exposure(exposed, last, message) - _starvation_bound(column, float(queued.mean(axis=1).max()))
+        starved = np.clip(exposed - waiting - np.maximum(on_wire, 0), 0, runq[_row_with_least(-runq, which)])
     return Matched(
         rank=rank,
         step=step,
@@ -72,6 +84,21 @@ def match(rows: Columns, grid: Grid, crowding: np.ndarray) -> Matched:
         starved_ms=starved / NS_PER_MS,
         bounded=bounded,
     )
+
+
+def _steady_exposure(exposed: np.ndarray, last: np.ndarray, message: np.ndarray) -> np.ndarray:
+    """What nearly every collective of the row's kind and size took. A link is steady, and a scheduler is not."""
+    shortest = np.flatnonzero(last == np.arange(len(last)))
+    messages, group, counts = np.unique(message[shortest], return_inverse=True, return_counts=True)
+    ordered = exposed[shortest][np.lexsort((exposed[shortest], group))]
+    steady = np.where(counts >= _FEWEST_FOR_STEADY, ordered[np.cumsum(counts) - counts + counts // 10], 0)
+    return steady[np.searchsorted(messages, message[last])]
+
+
+def _starvation_bound(column: Callable[[str], np.ndarray], queued: float) -> np.ndarray:
+    """The most that starvation adds to every collective: its copying is stretched, and each round waits for a turn."""
+    rounds = 2 * (column("group_size").astype(np.int64) - 1)
+    return queued / max(1 - queued, 0.01) * (column("payload_bytes") * _COPY_NS_PER_BYTE + rounds * _TURN_NS)
 
 
 def _dense(keys: np.ndarray) -> np.ndarray:

@@ -26,8 +26,6 @@ CAUSE_OF_PART = {
     "gc": "host",
     "blocked": "host",
 }
-# A rank's own backend threads take its core now and then. One more busy thread on the core takes half of it.
-_UNCROWDED, _CROWDED = 0.15, 0.4
 _STORED_PARTS = ("read", "checkpoint", "runq", "h2d", "cuda_context", "host", "gc", "blocked")
 
 
@@ -50,13 +48,12 @@ def own_time_ms(trial: Trial, grid: Grid, steps_ms: dict[str, np.ndarray], batch
     return parts
 
 
-def crowding(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
-    """How far a rank's cores were all taken, going by the share of its own running time that it waited for one."""
+def queued_share(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
+    """The share of its own running time that a rank waited for a core: in the step, or in the trial if that is more."""
     if "runq" not in own or "compute" not in own:
         return np.zeros(grid.shape, np.float32)
     runq, runnable = own["runq"], np.maximum(own["runq"] + own["compute"] + own.get("host", 0), 1e-6)
-    share = np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
-    return np.clip((share - _UNCROWDED) / (_CROWDED - _UNCROWDED), 0, 1)
+    return np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
 
 
 def _input_parts(trial: Trial, grid: Grid, data_ms: np.ndarray, batches: Columns) -> dict[str, np.ndarray]:

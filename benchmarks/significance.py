@@ -1,7 +1,7 @@
-"""python -m benchmarks.significance
+"""python -m benchmarks.significance [DIR]
 
-How often `compare` calls identical configs different, and how often it finds a 20% slowdown, at three repeats.
-Comparisons are drawn from one pool of real trials.
+How often `compare` calls identical configs different, and how often it finds a 20% slowdown, at the default number of
+repeats. Comparisons are drawn from one pool of real trials, which DIR keeps.
 """
 
 import random
@@ -13,41 +13,67 @@ from statistics import fmean, stdev
 from benchmarks.accuracy.impose import JOB, data_for
 from benchmarks.launch import run_job
 from stallscope.analysis import statistics
+from stallscope.analysis.configs import config_entry
+from stallscope.analysis.difference import change_between
 from stallscope.analysis.report import build_report
+from stallscope.analysis.trial_report import Entry
+from stallscope.orchestrator.sweepkeys import DEFAULT_REPEATS as REPEATS
 
-REPEATS, STEPS, POOL, DRAWS = 3, 60, 18, 1000
+STEPS, ROUNDS, DRAWS = 60, 12, 1000
 SLOWDOWN = 0.2
+SLOWED = {"in a blocking call": "--pause-ms", "in the model": "--extra-backward-ms"}
 
 
-def step_times(run: Path) -> list[float]:
-    return [trial["step_ms"] for trial in build_report(run)["trials"]]
+def trials_of(run: Path) -> list[Entry]:
+    return build_report(run)["trials"]
 
 
-def called_significant(base: list[float], new: list[float]) -> bool:
-    return bool(statistics.significant([statistics.change(base, new)])[0])
+def mean_ms(trials: list[Entry]) -> float:
+    return fmean(trial["step_ms"] for trial in trials)
+
+
+def record(folder: Path) -> None:
+    job = ["digits", data_for("digits"), "--steps", STEPS + 1]
+    for _ in range(4):
+        run_job(JOB, job, folder / "plain", steps=STEPS)
+    extra_ms = SLOWDOWN * mean_ms(trials_of(folder / "plain"))
+    for _ in range(ROUNDS):
+        for flag in SLOWED.values():
+            run_job(JOB, [*job, flag, extra_ms], folder / flag.strip("-"), steps=STEPS)
+        run_job(JOB, job, folder / "plain", steps=STEPS)
+
+
+def called_significant(base: list[Entry], new: list[Entry]) -> bool:
+    configs = [config_entry({"id": "c00", "settings": {}}, trials) for trials in (base, new)]
+    return bool(statistics.significant([change_between(*configs, base, new)])[0])
+
+
+def score(folder: Path) -> dict[str, bool]:
+    same, draw = trials_of(folder / "plain"), random.Random(0)
+    spread = stdev(trial["step_ms"] for trial in same) / mean_ms(same)
+    print(f"{len(same)} identical trials: {mean_ms(same):.1f} ms a step, standard deviation {spread:.1%}")
+    pairs = (draw.sample(same, 2 * REPEATS) for _ in range(DRAWS))
+    false = fmean(called_significant(both[:REPEATS], both[REPEATS:]) for both in pairs)
+    targets = {f"identical configs called significant at {REPEATS} repeats: {false:.1%} (target 9%)": false <= 0.09}
+    for where, flag in SLOWED.items():
+        slower = trials_of(folder / flag.strip("-"))
+        found = fmean(
+            called_significant(draw.sample(same, REPEATS), draw.sample(slower, REPEATS)) for _ in range(DRAWS)
+        )
+        measured = mean_ms(slower) / mean_ms(same) - 1
+        targets[f"a slowdown {where}, {measured:.1%} as measured, detected: {found:.1%} (target 80%)"] = found >= 0.8
+    return targets
 
 
 def main() -> int:
-    job = ["digits", data_for("digits"), "--steps", STEPS + 1]
     with tempfile.TemporaryDirectory() as scratch:
-        plain, slowed = Path(scratch, "plain"), Path(scratch, "slowed")
-        for _ in range(REPEATS):
-            run_job(JOB, job, plain, steps=STEPS)
-        pause_ms = SLOWDOWN * fmean(step_times(plain))
-        for _ in range(POOL - REPEATS):
-            run_job(JOB, [*job, "--pause-ms", pause_ms], slowed, steps=STEPS)
-            run_job(JOB, job, plain, steps=STEPS)
-        same, slower = step_times(plain), step_times(slowed)
-
-    draw = random.Random(0)
-    pairs = (draw.sample(same, 2 * REPEATS) for _ in range(DRAWS))
-    false = fmean(called_significant(both[:REPEATS], both[REPEATS:]) for both in pairs)
-    found = fmean(called_significant(draw.sample(same, REPEATS), draw.sample(slower, REPEATS)) for _ in range(DRAWS))
-    print(f"{len(same)} trials of {fmean(same):.1f} ms a step, standard deviation {stdev(same) / fmean(same):.1%}")
-    print(f"{len(slower)} trials that are {fmean(slower) / fmean(same) - 1:.1%} slower")
-    print("met   " if false <= 0.09 else "MISSED", f"identical configs called significant: {false:.1%} (target 9%)")
-    print("met   " if found >= 0.8 else "MISSED", f"the slowdown detected: {found:.1%} (target 80%)")
-    return 0 if false <= 0.09 and found >= 0.8 else 1
+        folder = Path(sys.argv[1] if sys.argv[1:] else scratch)
+        if not (folder / "plain").exists():
+            record(folder)
+        targets = score(folder)
+    for text, met in targets.items():
+        print("met   " if met else "MISSED", text)
+    return 0 if all(targets.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """Samples a node while a trial runs, from the process that supervises the ranks."""
 
+import os
+import random
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -24,13 +28,37 @@ METRICS = {
     "memory_available_bytes": "Memory that can be had without swapping.",
     "swap_used_bytes": "Swap in use.",
     "shm_used_bytes": "Use of `/dev/shm`.",
+    "watched_s": "Seconds for which the states of each rank and its workers were sampled: while a disk is being read.",
+    "storage_wait_s": "Process-seconds in which they were found in the state that waiting for storage gives.",
     "pss_bytes": "PSS of each rank with all its child processes.",
     "workers_pss_bytes": "The part of `pss_bytes` that is in the children: loader workers.",
 }
 
 Reading = tuple[str, str, float]
 _CPU_SHARE = 0.002  # of one core, for each of the two kinds of reading
+_TICK_S = 0.025
 _MOST_ROWS = 200_000
+
+
+class StateWatch:
+    """A process that waits for storage is in state D, and one that sleeps or waits for a socket is not."""
+
+    def __init__(self) -> None:
+        self._seconds: Counter[Any] = Counter()
+
+    def look(self, pids: dict[int, int], tick_s: float) -> None:
+        for rank, pid in pids.items():
+            if os.path.exists(f"/proc/{pid}/task/{pid}/children"):  # else its workers cannot be found cheaply
+                self._seconds.update({("watched_s", rank): tick_s, ("storage_wait_s", rank): tick_s * _waiting(pid)})
+
+    def readings(self) -> Iterator[Reading]:
+        return ((metric, str(rank), seconds) for (metric, rank), seconds in self._seconds.items())
+
+
+def _waiting(pid: int) -> int:
+    state = machine.read_text(f"/proc/{pid}/stat").rpartition(") ")[2][:1]
+    children = machine.read_text(f"/proc/{pid}/task/{pid}/children").split()
+    return (state == "D") + sum(_waiting(int(child)) for child in children)
 
 
 class NodeSampler:
@@ -41,6 +69,7 @@ class NodeSampler:
         self._rows: list[tuple[int, str, str, float]] = []
         self._peaks: dict[str, float] = {}
         self._interval_s = 1.0
+        self._states = StateWatch()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="stallscope-sampler", daemon=True)
 
@@ -68,13 +97,28 @@ class NodeSampler:
     def _run(self) -> None:
         cost_s = self._take(_node_readings())
         memory_due = time.monotonic()
-        while not self._stopped.wait(max(self._interval_s, min(cost_s / _CPU_SHARE, 2))):
+        reading_disk = False
+        while self._pause(max(self._interval_s, min(cost_s / _CPU_SHARE, 2)), watching=reading_disk):
+            read_before = self.peak("disk_read_bytes")
             cost_s = self._take(_node_readings())
+            reading_disk = self.peak("disk_read_bytes") != read_before
+            self._take(self._states.readings())
             if time.monotonic() >= memory_due:  # PSS walks the page tables, so it is read as often as its cost allows
                 memory_due = time.monotonic() + self._take(self._memory_readings()) / _CPU_SHARE
             if len(self._rows) > _MOST_ROWS:
                 self._thin()
         self._take(_node_readings())
+
+    def _pause(self, seconds: float, *, watching: bool) -> bool:
+        """Wait until the next reading is due. False once the sampler is stopped."""
+        due = time.monotonic() + seconds
+        while (left := due - time.monotonic()) > 0:
+            tick_s = min(left, random.uniform(0.5, 1.5) * _TICK_S) if watching else left  # not in time with the loop
+            if self._stopped.wait(tick_s):
+                return False
+            if watching:
+                self._states.look(dict(self._pids), tick_s)
+        return True
 
     def _take(self, readings: Iterator[Reading]) -> float:
         """Store the readings, and return the CPU time that they took."""
@@ -123,10 +167,7 @@ def _node_readings() -> Iterator[Reading]:
 
 
 def _throttled_s() -> float | None:
-    units = {"throttled_usec": 1e6, "throttled_time": 1e9}
-    lines = (
-        line for path in machine.cgroup_folders("cpu") for line in machine.read_text(path / "cpu.stat").split("\n")
-    )
-    return max(
-        (int(line.split()[1]) / units[key] for line in lines if (key := line.split(" ")[0]) in units), default=None
-    )
+    texts = [machine.read_text(folder / "cpu.stat").split() for folder in machine.cgroup_folders("cpu")]
+    fields = [field for words in texts for field in zip(words[::2], words[1::2], strict=False)]
+    per_second = {"throttled_usec": 1e6, "throttled_time": 1e9}
+    return max((int(count) / per_second[name] for name, count in fields if name in per_second), default=None)

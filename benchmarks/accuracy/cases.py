@@ -17,6 +17,7 @@ class Case:
     options: tuple[str, ...] = ()  # the script's flags, in the baseline too
     link_bits_per_s: float | None = None
     disk: str | None = None
+    cold: bool = False  # the data is not cached, on a disk that is fast
     slow_writes: bool = False
     neighbours: str | None = None
     quota_cores: float | None = None
@@ -42,6 +43,7 @@ CASES = (
     Case("link 120 Mbit", "transformer", "network", link_bits_per_s=120e6),
     Case("link 100 Mbit, workers", "digits", "network", options=WORKER, link_bits_per_s=100e6),
     Case("200 small all-reduces", "digits", "network", habits=("chatter=all",)),
+    Case("link 60 Mbit, resnet workers", "resnet34", "network", options=WORKER, link_bits_per_s=60e6),
     Case("disk, all", "digits", "disk_io", disk=ALL),
     Case("disk, all, workers", "resnet34", "disk_io", options=WORKER, disk=ALL),
     Case("disk, rank 1", "resnet34", "disk_io", 1, disk="1"),
@@ -61,6 +63,7 @@ CASES = (
     Case("remote store, all, workers", "digits", "input_other", None, ("remote=all",), WORKER),
     Case("remote store, rank 0", "resnet34", "input_other", 0, ("remote=0",)),
     Case("remote store, moving", "transformer", "input_other", None, ("remote=moving",)),
+    Case("remote store, cold cache", "resnet34", "input_other", None, ("remote=all",), cold=True),
     Case("neighbours, all", "digits", "cpu_contention", neighbours=ALL),
     Case("neighbours, rank 1", "resnet34", "cpu_contention", 1, neighbours="1"),
     Case("neighbours, moving", "transformer", "cpu_contention", neighbours=MOVING),

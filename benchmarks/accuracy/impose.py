@@ -66,7 +66,7 @@ class Stage:
 @contextmanager
 def staged(case: Case) -> Iterator[Stage]:
     data = data_for(case.workload) / case.workload
-    drop_cache(data) if case.disk else _read_all(data)
+    drop_cache(data) if case.disk or case.cold else _read_all(data)
     cores = sorted(os.sched_getaffinity(0))[:RANKS]
     with ExitStack() as stack:
         stage = Stage(stack.enter_context(Network(RANKS, case.link_bits_per_s)))

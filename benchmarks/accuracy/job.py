@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--loading", choices=["loader", "function", "none"], default="loader")
     parser.add_argument("--pause-ms", type=float, default=0)
+    parser.add_argument("--extra-backward-ms", type=float, default=0)
     parser.add_argument("--no-sync", action="store_true")
     parser.add_argument("--traceml", action="store_true", help="mark the steps, as TraceML needs")
     args = parser.parse_args()
@@ -149,6 +150,8 @@ def main() -> None:
     make_dataset, make_model, batch_size = WORKLOADS[args.workload]
     model = Repeated(make_model(), 4) if args.large else make_model()
     model = model if args.no_sync else DistributedDataParallel(model)
+    if args.extra_backward_ms:
+        [*model.parameters()][-1].register_hook(lambda gradient: hash_for(args.extra_backward_ms / 1000))
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
     marked: Any = contextlib.nullcontext
     if args.traceml:
