@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from stallscope.errors import Interrupted, StallscopeError
+from stallscope.redact import Redactor
 from stallscope.schema.records import ConfigRecord, TrialRecord
 from stallscope.settings import as_text, environment, script_args
 
@@ -17,7 +18,6 @@ from .node import Origin, Request
 from .placement import Member
 from .plan import Plan, PlannedTrial
 from .progress import Progress, say
-from .redact import Redactor
 from .trial import DEFAULT_TIMEOUT_S, Trial
 
 

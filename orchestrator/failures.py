@@ -4,14 +4,11 @@ import re
 import signal
 from dataclasses import dataclass
 
-from stallscope.schema.records import Failure
+from stallscope.schema.records import PEER_GONE, Failure
 
 # These say nothing about the config, so `--resume` runs the trial again.
 INFRASTRUCTURE = frozenset(("node_lost", "killed", "disk_full", "interrupted", "launch"))
 
-_PEER_GONE = re.compile(
-    r"Connection (closed|reset) by peer|gloo/transport/tcp|remote process exited|ncclRemoteError|DistNetworkError"
-)
 _GAVE_UP_WAITING = re.compile(r"Timed out waiting \d+ms|Watchdog caught collective operation timeout")
 _CUDA_OOM = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|torch\.(cuda\.)?OutOfMemoryError|STATUS_ALLOC_FAILED"
@@ -55,7 +52,7 @@ class RankEnd:
 
 def only_lost_a_peer(error: str | None, log_tail: str) -> bool:
     """Such a rank failed because another one did."""
-    return bool(_PEER_GONE.search(error or log_tail[-1000:]))
+    return bool(PEER_GONE.search(error or log_tail[-1000:]))
 
 
 def failure(kind: str, message: str, host: str | None = None, log_tail: str = "") -> Failure:

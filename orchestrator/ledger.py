@@ -12,6 +12,7 @@ from typing import Any
 
 from stallscope import __version__
 from stallscope.errors import InputError
+from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT
 from stallscope.schema.records import ConfigRecord, RunRecord, TrialRecord
 from stallscope.settings import environment, script_args, shape
@@ -20,7 +21,6 @@ from stallscope.store.layout import RunFolder, TrialFolder
 
 from .failures import INFRASTRUCTURE
 from .plan import Plan
-from .redact import Redactor, find_secrets
 
 
 def secrets_in(plan: Plan) -> list[str]:

@@ -14,6 +14,7 @@ from stallscope import pagecache
 from stallscope.errors import StallscopeError
 from stallscope.launcher import view
 from stallscope.launcher.messages import RankStart, View
+from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import Settings
 from stallscope.schema.records import RankSpec
 from stallscope.settings import shape
@@ -23,7 +24,6 @@ from .failures import RankEnd
 from .freshness import why_fresh
 from .parents import Parent, Parents
 from .ranks import NodeRanks, Status
-from .redact import Redactor, find_secrets
 
 PACKAGE = os.path.dirname(stallscope.__file__)
 _BATCH_BYTES = 16 << 20
@@ -93,7 +93,7 @@ class NodeRunner:
         self._import_ns = 0 if self._fresh else parent.preloaded.import_ns
         self._view = self._reset_view(request)
         state = request.settings.get("storage.cache")
-        cached = pagecache.prepare(request.data, state and str(state)) if request.data else None
+        cached = pagecache.prepare(request.data, str(state) if state else None) if request.data else None
         secrets = [*request.secrets, *find_secrets(os.environ, []), *find_secrets(self._env, request.args)]
         self._ranks = NodeRanks(parent.start_supervisor(), self._scratch / "trial", Redactor(secrets))
         port = self._ranks.listen(address if node_rank == 0 else None)
@@ -170,7 +170,8 @@ class NodeRunner:
 
         workdir, data = here(request.workdir), [here(path) for path in request.data]
         script = request.script if request.module else here(os.path.join(request.workdir, request.script))
-        for path in (workdir, *data, *([] if request.module else [script])):
+        needed = [] if "--generate" in request.args else data  # a built-in workload makes its own
+        for path in (workdir, *needed, *([] if request.module else [script])):
             if not os.path.exists(path):
                 raise StallscopeError(f"{path} does not exist on this node. Nodes share no disk: copy it there")
         return replace(request, script=script, data=data, workdir=os.path.realpath(workdir))

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from stallscope import machine
 from stallscope.launcher.messages import STACK_SIGNAL, RankStart
+from stallscope.redact import Redactor
 from stallscope.sampler import NodeSampler
 from stallscope.store import spool
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
 
 from .failures import RankEnd, only_lost_a_peer
-from .redact import Redactor
 
 POLL_S = 1.0
 _MAX_LOG_BYTES = 8 << 20

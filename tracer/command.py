@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stallscope import __version__, pagecache, settings
 from stallscope.errors import InputError
+from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT, Settings
 from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialRecord
 from stallscope.store.files import read_json, write_json
@@ -26,6 +27,9 @@ def trace(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     chosen = settings.parse_assignments(options.set)
     _check(options, chosen)
+    args, variables = settings.script_args(options.args, chosen), settings.environment(chosen)
+    secrets = sorted(find_secrets(variables, args) | find_secrets({}, options.args))
+    redactor = Redactor(secrets + sorted(find_secrets(os.environ, [])))
     run = RunRecord(
         format=FORMAT,
         version=__version__,
@@ -34,20 +38,20 @@ def trace(arguments: list[str]) -> int:
         args=options.args,
         configs=[{"id": _CONFIG, "settings": chosen}],
     )
-    trial = _claim(RunFolder(options.out.expanduser().absolute()), run)
+    trial = _claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run))
     extra = _prepare_cache(options.data, chosen) if options.data and identity.place().local_rank == 0 else RankRecord()
-    os.environ.update(settings.environment(chosen))
+    os.environ.update(variables)
     spec = RankSpec(
         script=options.script,
         spool=tempfile.mkdtemp(prefix="stallscope-"),  # not a TemporaryDirectory, which the forked rank would remove
-        args=settings.script_args(options.args, chosen),
+        args=args,
         module=options.module,
         steps=options.steps,
         warmup=options.warmup,
         settings=chosen,
         profile=options.profile,
     )
-    code = supervise(spec, trial, extra)
+    code = supervise(spec, trial, extra, redactor)
     shutil.rmtree(spec.spool, ignore_errors=True)
     return code
 

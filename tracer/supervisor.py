@@ -12,9 +12,10 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stallscope.errors import StallscopeError
+from stallscope.redact import Redactor
 from stallscope.schema.records import RankRecord, RankSpec
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
@@ -26,7 +27,12 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord) -> int:
+class Ending(NamedTuple):
+    returncode: int
+    at_ns: int
+
+
+def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: Redactor) -> int:
     """Run the rank, store its trace with `extra` in its record, and return its exit code: 128 + N after signal N."""
     pid = _fork_rank(spec)
     here = identity.place()
@@ -43,11 +49,12 @@ def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord) -> int:
         finder.daemon = True
         finder.start()
     returncode = _wait_for(pid)
+    ended_at = time.time_ns()
     _end_descendants()
     if sampler:
         sampler.stop()
     try:
-        code = _store(spec, trial, returncode, extra)
+        code = _store(spec, trial, Ending(returncode, ended_at), extra, redactor)
         if sampler:
             sampler.save(trial)
     except OSError as error:
@@ -134,11 +141,11 @@ def _withdraw_claim(path: Path) -> None:
             path.unlink()
 
 
-def _store(spec: RankSpec, trial: TrialFolder, returncode: int, extra: RankRecord) -> int:
+def _store(spec: RankSpec, trial: TrialFolder, end: Ending, extra: RankRecord, redactor: Redactor) -> int:
     from stallscope.store import spool
 
     rank = identity.place().rank
-    code = spool.exit_code(Path(spec.spool), rank, returncode)
+    code = spool.exit_code(Path(spec.spool), rank, end.returncode)
     if spool.rank_record(Path(spec.spool), rank) is None and not code:  # the script started ranks with other numbers
         _withdraw_claim(trial.rank_record(rank))
     for record in spool.collect(Path(spec.spool), trial):
@@ -146,7 +153,7 @@ def _store(spec: RankSpec, trial: TrialFolder, returncode: int, extra: RankRecor
             record["state"] = "failed" if code else "finished"
             if code:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-                record["error"] = {"type": "Killed", "message": f"the process {how}", "time_ns": time.time_ns()}
+                record["error"] = {"type": "Killed", "message": f"the process {how}", "time_ns": end.at_ns}
         effective = record["effective"] | extra.get("effective", {})
-        write_json(trial.rank_record(record["rank"]), {**record, **extra, "effective": effective})
+        write_json(trial.rank_record(record["rank"]), redactor.record({**record, **extra, "effective": effective}))
     return code

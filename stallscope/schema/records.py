@@ -1,5 +1,6 @@
 """The JSON files of a run folder, and what a launcher hands to a rank."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -31,6 +32,12 @@ class Failure(TypedDict):
     host: str | None
     message: str
     log_tail: str
+
+
+# The error of a rank that failed only because another one did.
+PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|gloo/transport/tcp|remote process exited|ncclRemoteError|DistNetworkError"
+)
 
 
 class Effect(TypedDict):

@@ -9,7 +9,7 @@ from stallscope.errors import InputError
 from stallscope.orchestrator import failures
 from stallscope.orchestrator.capacity import Node, refusal, suitable, with_ranks
 from stallscope.orchestrator.plan import make_plan
-from stallscope.orchestrator.redact import Redactor, find_secrets
+from stallscope.redact import Redactor, find_secrets
 from tests.sandbox import STALLSCOPE
 
 HEAD, SMALL, BIG = (Node(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))

@@ -42,6 +42,7 @@ class ProcessProbe:
             "affinity": machine.allowed_cores(),
             "threads": torch.get_num_threads(),
             "quota": machine.cpu_quota(),
+            "boot_id": machine.read_text("/proc/sys/kernel/random/boot_id").strip(),  # hosts that share cores
             "run_queue_seen": self._timeline.counters.has_run_queue,
         }
         threads = native_threads()

@@ -1,0 +1,27 @@
+"""A few of the accuracy benchmark's cases: large faults, imposed from outside."""
+
+import pytest
+
+from benchmarks.accuracy.cases import CASES
+from benchmarks.accuracy.impose import run_case, unavailable
+from stallscope.analysis.report import build_report
+
+FINDINGS = {
+    "link 100 Mbit": "slow_link",
+    "disk, rank 0, workers": "slow_storage",
+    "checkpoints, rank 0": "checkpoint_writes",
+    "quota of half a core": "cpu_quota",
+    "worker start, all": "worker_restarts",
+}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name in FINDINGS], ids=lambda case: case.name)
+def test_the_verdict_names_the_fault_and_its_rank(case, tmp_path):
+    if reason := unavailable(case):
+        pytest.skip(reason)
+    run_case(case, tmp_path / "run")
+    (trial,) = build_report(tmp_path / "run")["trials"]
+    assert (trial["verdict"]["cause"], trial["verdict"]["rank"]) == (case.cause, case.rank)
+    assert FINDINGS[case.name] in {finding["kind"] for finding in trial["findings"]}
+    if case.link_bits_per_s:
+        assert trial["network"]["bus_bits_per_s"] < 1.2 * case.link_bits_per_s

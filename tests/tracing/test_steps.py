@@ -1,0 +1,133 @@
+"""What the tracer records of real ranks. Sleeps stand in for faults, so that a busy machine changes no answer."""
+
+import gzip
+
+import pytest
+
+from benchmarks.launch import untraced
+from stallscope.schema.tables import STEP_PARTS
+from stallscope.tracer import ending
+
+
+def losses(folder):
+    return gzip.decompress((folder / "losses-0.gz").read_bytes()).split()
+
+
+def test_every_rank_stops_after_its_steps_and_has_logged_the_same_losses(traced, tmp_path):
+    run = traced()
+    stopped = losses(tmp_path)
+    traced(name="plain", program=untraced)
+    assert run.codes == [0, 0]
+    assert stopped == losses(tmp_path)[:12]
+    assert len(stopped) == 12
+    steps = run.table("steps")
+    assert steps.groupby("rank")["warmup"].apply(list).tolist() == [[True] * 5 + [False] * 7] * 2
+    assert (run.trial["steps"], run.trial["samples_per_step"]) == (7, 8)
+    assert run.budget["h2d"] is None and run.budget["cuda_context"] is None
+
+
+def test_the_tables_agree_with_each_other(traced):
+    run = traced("reduce", "fork", "collect")
+    steps = run.table("steps").set_index(["rank", "step"])
+    parts = steps[[part.name for part in STEP_PARTS]].fillna(0)
+    assert (parts >= 0).all().all()
+    assert (parts.sum(axis=1) <= steps["step_ns"]).all()
+    assert run.table("collectives").groupby(["rank", "step"])["exposed_ns"].sum().equals(steps["comm_ns"])
+    assert run.table("batches").groupby(["rank", "step"])["wait_ns"].sum().equals(steps["data_ns"])
+    assert (steps["gc_ns"] > 0).mean() > 0.5
+    assert sum(filter(None, run.budget.values())) == pytest.approx(run.trial["step_ms"])
+
+
+def test_gradients_buffers_and_the_scripts_own_collectives_are_counted_with_their_bytes(traced):
+    kinds = traced("reduce").trial["network"]["kinds"]
+    assert {kind: (each["count"], each["payload_bytes"]) for kind, each in kinds.items()} == {
+        "gradients": (1, 4 * (8 * 16 + 16 + 2 * 16 + 16 * 2 + 2)),
+        "buffers": (1, 4 * 2 * 16 + 8),
+        "all_reduce": (1, 400),
+        "all_gather": (1, 80),
+    }
+
+
+@pytest.mark.parametrize("workers", ["none", "fork", "spawn", "forkserver"])
+def test_a_batch_is_accounted_for_by_whoever_made_it(traced, workers):
+    batches = traced("remote", workers).table("batches").query("step >= 5")
+    assert set(batches["worker"]) == {-1 if workers == "none" else 0}
+    assert (batches["fetch_blocked_ns"] > 25e6).all()
+    assert (batches["fetch_storage_ns"] == 0).all()
+    assert (batches["batch_bytes"] == 4 * (8 * 4 + 8)).all()
+
+
+def test_cpu_work_in_a_worker_is_not_taken_for_blocking(traced):
+    run = traced("decode", "fork")
+    assert (run.table("batches").query("step >= 5")["fetch_cpu_ns"] > 25e6).all()
+    assert run.budget["preprocess"] > 5 * (run.budget["input_other"] + run.budget["disk_io"])
+
+
+def test_an_iterable_data_set_is_followed_into_its_worker(traced):
+    run = traced("stream")
+    assert (run.table("batches").query("step >= 5")["fetch_blocked_ns"] > 25e6).all()
+    assert "unsharded_loader" in run.kinds
+
+
+def test_the_slow_one_of_two_loaders_can_be_told(traced):
+    waits = traced("two-loaders").table("batches").query("step >= 5").groupby("loader")["fetch_blocked_ns"].median()
+    assert sorted(waits > 25e6) == [False, True]
+
+
+@pytest.mark.parametrize("style", ["validate-loader", "validate-inline"])
+def test_validation_is_kept_out_of_the_step(traced, style):
+    steps = traced(style).table("steps").query("step >= 5")
+    assert steps.query("validation_ns > 0")["step"].tolist() == [8, 8]
+    validating = steps.query("step == 8")
+    assert (validating["validation_ns"] > 480e6).all()
+    assert (validating["step_ns"] < validating["validation_ns"] / 3).all()
+    assert set(steps["samples"]) == {4}
+
+
+def test_a_teacher_without_gradients_is_part_of_the_step(traced):
+    assert traced("teacher").table("steps")["validation_ns"].sum() == 0
+
+
+def test_a_checkpoint_is_counted_in_the_step_that_follows(traced):
+    written = traced("checkpoint").table("steps").query("checkpoint_ns > 0")
+    assert written["step"].tolist() == [8, 8]
+
+
+@pytest.mark.parametrize(("habit", "cause", "rank"), [("slow-rank", "straggler", 1), ("logger", "host", 0)])
+def test_waiting_for_one_rank_is_charged_to_what_it_did(traced, habit, cause, rank):
+    run = traced(habit, steps=20)
+    assert run.budget[cause] > 25
+    assert run.budget[cause] > 2 * run.budget["network"]
+    assert next(each["rank"] for each in run.trial["findings"] if each["cause"] == cause) == rank
+
+
+def test_accumulating_without_no_sync_reduces_twice_a_step(traced):
+    assert traced("accumulate").trial["network"]["kinds"]["gradients"]["count"] == 2
+
+
+def test_mistakes_with_the_sampler_are_found(traced):
+    mistakes = {"constant_sampler_epoch", "unsharded_loader"}
+    assert traced("short-epochs", name="a").kinds & mistakes == {"constant_sampler_epoch"}
+    assert traced("unsharded", name="b").kinds & mistakes == {"unsharded_loader"}
+
+
+def test_a_probe_that_fails_says_so_and_training_goes_on(traced):
+    run = traced("break-probe")
+    assert (run.codes, run.trial["status"], run.trial["steps"]) == ([0, 0], "ok", 7)
+    assert "the loader probe failed and turned itself off" in run.log(0)
+    assert run.trial["verdict"]["cause"] is None
+    assert "loader probe" in run.trial["verdict"]["summary"]
+
+
+def test_a_rank_that_hangs_after_its_steps_ends_and_keeps_its_trace(traced, monkeypatch):
+    monkeypatch.setattr(ending, "GRACE_S", 0.5)
+    run = traced("hang", steps=10, timeout_s=30)
+    assert (run.codes, run.trial["status"], run.trial["steps"]) == ([0, 0], "ok", 5)
+
+
+def test_the_first_rank_to_raise_is_the_failure_and_its_steps_stay_readable(traced):
+    run = traced("raise")
+    failure = run.trial["failure"]
+    assert (run.trial["status"], failure["rank"], failure["message"]) == ("failed", 1, "ValueError: bad sample")
+    assert run.table("steps").query("rank == 1")["step"].tolist() == list(range(8))
+    assert run.trial["verdict"]["cause"] is None
