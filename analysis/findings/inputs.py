@@ -78,7 +78,7 @@ def _preprocessing(evidence: TimedEvidence) -> Finding:
     rest_ms = max(budget.step_ms - budget.part_ms("preprocess"), 0.05 * budget.step_ms)
     cores = cores_of(evidence)
     on_gpu = any(record.get("timeline") == "device" for record in evidence.trial.ranks.values())
-    room = int(cores.usable / cores.ranks) - (0 if on_gpu else cores.threads) if cores else 0
+    room = int(cores.usable / cores.ranks) - (0 if on_gpu else 1) if cores else 0
     wanted = min(math.ceil(cpu_ms / rest_ms), room)
     summary = f"A step's batches take {wording.ms(cpu_ms)} of CPU time, with {wording.counted(workers, 'worker')}."
     facts = {"cpu_ms_per_step": cpu_ms, "workers": workers, "spare_cores_per_rank": max(room, 0)}

@@ -1,0 +1,81 @@
+"""Plays out a made-up schedule on ranks that meet in collectives, and stores it as a run. So the answer is known."""
+
+from collections import defaultdict
+
+from stallscope.analysis.report import build_report
+from stallscope.schema.tables import STEP_PARTS
+from stallscope.store.files import create_run, write_json
+from stallscope.store.parquet import write_table
+
+MS = 1_000_000
+PARTS = [part.name for part in STEP_PARTS if part.name not in ("h2d_ns", "cuda_context_ns")]
+
+
+def meet(transfer, kind="gradients", payload=1_000_000, runq=0):
+    """In a `broadcast` rank 0 is the root, and does not wait."""
+    return "meet", {"transfer": transfer, "kind": kind, "payload": payload, "runq": runq}
+
+
+def fetch(cpu=0, runq=0, storage=0, blocked=0, faults=0):
+    return "fetch", {"cpu": cpu, "runq": runq, "storage": storage, "blocked": blocked, "faults": faults}
+
+
+def play(path, schedule, ranks=2, steps=20, record=None, machine=None, samples=()):
+    """`schedule(rank, step)` lists (part, ms), fetch() and meet(). All ranks' lists have the same shape."""
+    configs = [{"id": "c", "settings": {}}]
+    run = create_run(path, {"format": 1, "source": "trace", "script": "made up", "args": [], "configs": configs})
+    trial, rows = run.trial("t"), defaultdict(list)
+    clock = [0] * ranks
+    met_at = [0] * ranks
+    for step in range(steps):
+        began, totals = clock.copy(), [dict.fromkeys([*PARTS, "validation_ns"], 0) for _ in range(ranks)]
+        for actions in zip(*(schedule(rank, step) for rank in range(ranks)), strict=True):
+            arrived = clock.copy()
+            for rank, (name, value) in enumerate(actions):
+                row = {"rank": rank, "step": step, "start_ns": clock[rank] + rank * 10**12}  # no two clocks agree
+                if name == "meet":
+                    span = _exposed(rank, arrived, value)
+                    row |= _collective(value, ranks, len(rows["collectives", rank]), clock[rank] - met_at[rank], span)
+                    rows["collectives", rank].append(row)
+                    name, met_at[rank] = "comm", clock[rank] + span
+                elif name == "fetch":
+                    rows["batches", rank].append(row | _batch(value, row["start_ns"]))
+                    name, span = "data", rows["batches", rank][-1]["wait_ns"]
+                else:
+                    span = int(value * MS)
+                totals[rank][f"{name}_ns"] += span
+                clock[rank] += span
+        for rank, total in enumerate(totals):
+            row = {"rank": rank, "step": step, "warmup": False, "samples": 8, "read_bytes": 0, "write_bytes": 0}
+            length = clock[rank] - began[rank] - total["validation_ns"]
+            rows["steps", rank].append(row | total | {"start_ns": began[rank], "step_ns": length})
+    for (table, rank), entries in rows.items():
+        write_table(trial.table(table, rank), table, {key: [entry[key] for entry in entries] for key in entries[0]})
+    for rank in range(ranks):
+        own = {"rank": rank, "host": "a", "state": "finished", **(record(rank) if record else {})}
+        write_json(trial.rank_record(rank), own)
+    write_json(trial.machine("a"), {"host": "a", **(machine or {})})
+    if samples:
+        columns = zip(("time_ns", "metric", "name", "value"), zip(*samples, strict=True), strict=True)
+        write_table(trial.samples("a"), "samples", {"host": ["a"] * len(samples), **dict(columns)})
+    write_json(trial.record, {"id": "t", "config": "c", "repeat": 0, "ranks": ranks})
+    return build_report(path)["trials"][0]
+
+
+def _exposed(rank, arrived, meeting):
+    if meeting["kind"] == "broadcast":
+        return 0 if rank == 0 else max(0, arrived[0] + int(meeting["transfer"] * MS) - arrived[rank])
+    return max(arrived) - arrived[rank] + int(meeting["transfer"] * MS)
+
+
+def _collective(meeting, ranks, seq, lead, span):
+    times = {"lead_ns": lead, "exposed_ns": span, "runq_ns": int(meeting["runq"] * MS)}
+    names = {"group": "0", "seq": seq, "kind": meeting["kind"], "group_size": ranks}
+    return times | names | {"payload_bytes": meeting["payload"]}
+
+
+def _batch(work, start):
+    times = {f"fetch_{name}_ns": int(work[name] * MS) for name in ("cpu", "runq", "storage", "blocked")}
+    evidence = {"read_bytes": int(work["storage"] * 40_000), "major_faults": work["faults"], "batch_bytes": 1000}
+    place = {"loader": 0, "worker": -1, "first": False, "fetch_start_ns": start, "wait_runq_ns": 0}
+    return times | evidence | place | {"wait_ns": sum(times.values())}
