@@ -10,7 +10,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from stallscope.launcher import reap
+from stallscope import reap
 from stallscope.launcher.view import SCRATCH_PREFIX, remove_scratch
 from stallscope.machine import allowed_cores
 

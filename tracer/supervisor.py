@@ -3,7 +3,6 @@
 So the trace is stored however the rank ends, the node is sampled without taking the rank's GIL, and no worker is left.
 """
 
-import ctypes
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stallscope import reap
 from stallscope.errors import StallscopeError
 from stallscope.redact import Redactor
 from stallscope.schema.records import RankRecord, RankSpec
@@ -24,7 +24,6 @@ from . import identity
 from .rank import run_rank
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Ending(NamedTuple):
@@ -34,6 +33,7 @@ class Ending(NamedTuple):
 
 def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: Redactor) -> int:
     """Run the rank, store its trace with `extra` in its record, and return its exit code: 128 + N after signal N."""
+    inherited = set(reap.descendants())  # the shell's, such as the `tee` in `> >(tee log)`
     pid = _fork_rank(spec)
     here = identity.place()
     with suppress(OSError):
@@ -50,7 +50,7 @@ def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: R
         finder.start()
     returncode = _wait_for(pid)
     ended_at = time.time_ns()
-    _end_descendants()
+    reap.kill_descendants(inherited)
     if sampler:
         sampler.stop()
     try:
@@ -65,11 +65,6 @@ def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: R
     return 128 - code if code < 0 else code
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
 def _at_terminal() -> bool:
     try:
         with open("/dev/tty") as terminal:
@@ -81,11 +76,11 @@ def _at_terminal() -> bool:
 def _fork_rank(spec: RankSpec) -> int:
     """The rank gets a process group of its own, so that it sees each signal once, unless it needs the terminal."""
     at_terminal = _at_terminal()
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    reap.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     if (pid := os.fork()) == 0:
         try:
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            reap.die_with_parent()
             if not at_terminal:
                 os.setpgid(0, 0)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
@@ -115,18 +110,6 @@ def _wait_for(pid: int) -> int:
             for number in _FORWARDED:
                 signal.signal(number, signal.SIG_IGN)  # storing the trace takes a moment, and must not be cut short
             return os.waitstatus_to_exitcode(status)
-
-
-def _end_descendants() -> None:
-    import psutil
-
-    for _ in range(10):  # one may start another meanwhile
-        if not (left := psutil.Process().children(recursive=True)):
-            return
-        for process in left:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(left, timeout=1)
 
 
 def _find_local_ranks(trial: TrialFolder, here: identity.Place, pids: dict[int, int]) -> None:

@@ -19,7 +19,8 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
 
-from . import reap
+from stallscope import reap
+
 from .messages import Preloaded
 from .view import remove_scratch
 
@@ -33,7 +34,7 @@ def _variables_read() -> Iterator[set[str]]:
         names.add(os.fsdecode(name))
         return read(environ, name)
 
-    type(os.environ).__getitem__ = recording  # type: ignore[method-assign, assignment]
+    type(os.environ).__getitem__ = recording  # type: ignore[method-assign]
     yield names
     type(os.environ).__getitem__ = read  # type: ignore[method-assign]
 

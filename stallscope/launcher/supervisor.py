@@ -7,7 +7,8 @@ import time
 import traceback
 from multiprocessing.connection import Connection, wait
 
-from . import reap
+from stallscope import reap
+
 from .messages import RankStart
 from .rank import become_rank
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -91,3 +92,9 @@ def test_bad_input_is_refused_before_a_folder_is_made(tmp_path, words, told):
     assert done.returncode == 2
     assert told in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_process_that_the_shell_left_below_it_is_spared(tmp_path):
+    trace = shlex.join([sys.executable, *TRACE, "--out", "run", str(SCRIPTS / "mirror.py"), "0"])
+    done = subprocess.run(["bash", "-c", f"exec {trace} > >(sort)"], cwd=tmp_path, capture_output=True, text=True)
+    assert "exit handler ran" in done.stdout

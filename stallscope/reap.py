@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Collection
 
 from stallscope.machine import read_text
 
@@ -28,10 +29,10 @@ def die_with_parent() -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
-def descendants() -> list[int]:
+def descendants(spared: Collection[int] = ()) -> list[int]:
     children = defaultdict(list)
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if fields := read_text(f"/proc/{name}/stat").rpartition(")")[2].split():
+        if int(name) not in spared and (fields := read_text(f"/proc/{name}/stat").rpartition(")")[2].split()):
             children[int(fields[1])].append(int(name))
     found = children.pop(os.getpid(), [])
     for pid in found:
@@ -48,10 +49,10 @@ def exited_children() -> dict[int, int]:
     return codes
 
 
-def kill_descendants() -> None:
-    """Returns once none is left."""
+def kill_descendants(spared: Collection[int] = ()) -> None:
+    """Returns once none is left, but for the spared and all below them."""
     began = time.monotonic()
-    while (alive := descendants()) and (waited_s := time.monotonic() - began) < _PATIENCE_S:
+    while (alive := descendants(spared)) and (waited_s := time.monotonic() - began) < _PATIENCE_S:
         for pid in alive:
             if waited_s > _SHM_MANAGER_S or not read_text(f"/proc/{pid}/comm").startswith("torch_shm_man"):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
