@@ -36,7 +36,7 @@ def cores_of(evidence: TimedEvidence) -> Cores | None:
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.notable(*_PARTS, share=0.05) and (cores := cores_of(evidence)):
+    if evidence.notable(*_PARTS, share=0.1) and (cores := cores_of(evidence)):
         yield evidence.costing(_explain(evidence, cores), *_PARTS)
 
 

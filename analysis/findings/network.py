@@ -11,12 +11,13 @@ from .finding import Finding, TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024
 _MANY = 8
+_NOTABLE_SHARE = 0.1  # some transfer, and some jitter between ranks, is what any healthy job has
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.traffic and evidence.budget.complete and evidence.notable("transfer"):
+    if evidence.traffic and evidence.budget.complete and evidence.notable("transfer", share=_NOTABLE_SHARE):
         yield from _transfer(evidence, evidence.traffic)
-    if evidence.notable("straggler", share=0.05):
+    if evidence.notable("straggler", share=_NOTABLE_SHARE):
         yield evidence.costing(_straggler(evidence), "straggler")
 
 

@@ -20,7 +20,7 @@ def advice(finding: Entry) -> list[tuple[str, str]]:
         words = (word for key, value in settings.items() for word in ("--set", f"{key}={figures.value_text(value)}"))
         lines.append(("Try", shlex.join(words)))
     if gain := finding.get("predicted_gain_ms"):
-        lines.append(("Gain", f"about {wording.ms(gain)} a step, predicted"))
+        lines.append(("Gain", f"about {wording.ms(gain)} a step, predicted, if all of this were gone"))
     return lines
 
 
