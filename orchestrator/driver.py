@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stallscope.errors import InputError
+from stallscope.errors import InputError, Interrupted
 from stallscope.machine import allowed_cores
 
 from .capacity import Node, local_gpus, nodes_needed, refusal, suitable, with_ranks
@@ -102,8 +102,8 @@ class Session:
         plan = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
         try:
             Execution(plan, ledger, self._origin(), fresh, profile, notes).run(missing, lanes)
-        except BaseException:
-            if self._address is not None:
+        except BaseException as error:
+            if not isinstance(error, Interrupted):  # a node may be lost, so the next plan reserves anew
                 self._release()
             raise
 

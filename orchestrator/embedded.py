@@ -87,17 +87,18 @@ def _embedded() -> Iterator[str]:
     shared = {**QUIET, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": str(folder)}
     with _head(folder, shared) as reply, patch.dict(os.environ, _without_ray(os.environ) | shared, clear=True):
         import ray  # while the head starts
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         address = reply()
         # Both are read once in a process, which may have used Ray before.
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        AuthenticationTokenLoader.instance().reset_cache()
         with patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False), chdir(folder):
             _init(address)  # in another folder: workers import from the driver's
         try:
             yield str(folder)
         finally:
             ray.shutdown()
-            ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _without_ray(env: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -41,6 +42,7 @@ class Execution:
     notes: list[str]  # for every trial
     _stop: threading.Event = field(default_factory=threading.Event)
     _signal: int | None = None
+    _signalled_at: float = 0
 
     def run(self, trials: list[PlannedTrial], lanes: list[list[Member]]) -> None:
         """A repeat stays in one lane, so that each config meets each lane's nodes."""
@@ -64,10 +66,11 @@ class Execution:
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
         def stop(number: int, _: object) -> None:
-            if self._signal:  # the processes that watch this one clean up
-                os._exit(128 + number)
-            self._signal = number
-            self._stop.set()
+            if not self._signal:
+                self._signal, self._signalled_at = number, time.monotonic()
+                self._stop.set()
+            elif time.monotonic() - self._signalled_at > 1:  # sooner, a wrapper has passed on the same one
+                os._exit(128 + number)  # the processes that watch this one clean up
 
         main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM) if main}

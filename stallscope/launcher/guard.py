@@ -56,7 +56,7 @@ class Guard:
     def install(self) -> None:
         _wrap([builtins, io], "open", self._open)
         _wrap([shutil], "rmtree", self._remove_folder)
-        for name, handler in {
+        handlers: dict[str, Callable[..., Any]] = {
             "open": self._os_open,
             "mkdir": self._create,
             "symlink": self._link,
@@ -67,7 +67,8 @@ class Guard:
             "unlink": self._remove,
             "rmdir": self._remove_folder,
             "chdir": self._enter,
-        }.items():
+        }
+        for name, handler in handlers.items():
             _wrap([os], name, handler)
         # These two write checkpoints from native code.
         after_import("torch.serialization", self._wrap_torch)

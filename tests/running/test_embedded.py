@@ -48,8 +48,8 @@ def plans(work, isolated, cgroup):
         "module": job([TWO], "module") | {"script": "job", "module": True},
         "two nodes": job([{"nodes": 2}]),
         **({"shm": job([TWO | {"args.fault": "shm"}], timeout_s=4)} if isolated else {}),
-        **({"full": job([TWO], repeats=20, out="small/run")} if isolated else {}),
         **({"oom": job([TWO | {"args.fault": "host-oom", "env.SMALL_CGROUP": str(cgroup)}])} if cgroup else {}),
+        **({"full": job([TWO], repeats=20, out="small/run")} if isolated else {}),
     }
 
 
