@@ -6,7 +6,7 @@ from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
 from .trial import Columns
 
-_WORK = {
+FETCH_COLUMNS = {
     "preprocess": "fetch_cpu_ns",
     "loader_runq": "fetch_runq_ns",
     "loader_storage": "fetch_storage_ns",
@@ -19,7 +19,7 @@ _DEEPEST_QUEUE = 8
 def split_waits(batches: Columns, prefetch: int) -> Columns:
     """Nanoseconds per row and part. A row's parts add up to its wait."""
     wait, worker = batches["wait_ns"].astype(float), batches["worker"]
-    span = sum(batches[column] for column in _WORK.values())
+    span = sum(batches[column] for column in FETCH_COLUMNS.values())
     begins = batches["fetch_start_ns"] - batches["start_ns"]  # from when the rank asked
     from_worker = worker > OWN_PROCESS
 
@@ -29,8 +29,8 @@ def split_waits(batches: Columns, prefetch: int) -> Columns:
     making = wait - starting - moving
 
     work = _work_since_falling_behind(batches, span, prefetch) if from_worker.any() else batches
-    all_work = np.maximum(sum(work[column] for column in _WORK.values()), 1)
-    parts = {part: making * (work[column] / all_work) for part, column in _WORK.items()}
+    all_work = np.maximum(sum(work[column] for column in FETCH_COLUMNS.values()), 1)
+    parts = {part: making * (work[column] / all_work) for part, column in FETCH_COLUMNS.items()}
 
     # Starting workers and moving batches also need a core, in the rank and in the worker.
     overhead = starting + moving
@@ -57,7 +57,7 @@ def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int
     streak_start = np.maximum.accumulate(np.where(unbroken, 0, index))
     window_start = np.maximum(streak_start, index + 1 - min(prefetch, _DEEPEST_QUEUE))
     work = {}
-    for column in _WORK.values():
+    for column in FETCH_COLUMNS.values():
         running = np.concatenate(([0], np.cumsum(batches[column][order])))
         work[column] = np.empty(len(order))
         work[column][order] = running[1:] - running[window_start]

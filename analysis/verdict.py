@@ -8,10 +8,12 @@ import numpy as np
 
 from . import wording
 from .budget import Budget, parts_of
+from .input_waits import FETCH_COLUMNS
 from .trial import Trial
 
 VERDICT_SHARE = 0.15
 _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else
+_ALIKE_WORK = 0.75
 _FEWEST_STEPS = 3
 
 MEANING = {
@@ -115,6 +117,7 @@ def culprit_of(trial: Trial, budget: Budget, *parts: str) -> Culprit:
     own = budget.own_ms(*("compute" if part == "straggler" else part for part in parts))
     if "compute" in parts or len(own) < 2 or cost <= 0:
         return NOBODY
+    own = _levelled(own, budget, parts)
     ranks = budget.grid.ranks.tolist()
     hosts = [trial.ranks.get(rank, {}).get("host") for rank in ranks]
     worst, runner_up = np.argsort(own)[::-1][:2]
@@ -128,3 +131,22 @@ def culprit_of(trial: Trial, budget: Budget, *parts: str) -> Culprit:
     if by_host and np.median(here) - max(map(max, by_host.values())) >= _ALONE_SHARE * min(cost, np.median(here)):
         return Culprit(None, hosts[worst])
     return NOBODY
+
+
+def _levelled(own: np.ndarray, budget: Budget, parts: tuple[str, ...]) -> np.ndarray:
+    """Of equally slow workers, the one that lags in phase makes its rank do all the waiting. That is no rank's fault."""
+    in_loader = [part for part in parts if part in FETCH_COLUMNS]
+    batches, worst = budget.batches, own.argmax()
+    if not in_loader or not (batches.get("worker", np.zeros(0)) >= 0).any():
+        return own
+    if budget.own_ms(*in_loader)[worst] < own[worst] / 2:
+        return own
+    work = budget.grid.total(budget.grid.cells(batches), sum(batches[FETCH_COLUMNS[part]] for part in in_loader))
+    per_worker = work.sum(axis=1) / np.maximum(_workers_by_rank(budget), 1)
+    return np.where(per_worker >= _ALIKE_WORK * per_worker[worst], own[worst], own)
+
+
+def _workers_by_rank(budget: Budget) -> np.ndarray:
+    highest = np.zeros(max(budget.batches["rank"].max(), budget.grid.ranks.max()) + 1, np.int32)
+    np.maximum.at(highest, budget.batches["rank"], budget.batches["worker"] + 1)
+    return highest[budget.grid.ranks]

@@ -16,8 +16,10 @@ def meet(transfer, kind="gradients", payload=1_000_000, runq=0):
     return "meet", {"transfer": transfer, "kind": kind, "payload": payload, "runq": runq}
 
 
-def fetch(cpu=0, runq=0, storage=0, blocked=0, faults=0):
-    return "fetch", {"cpu": cpu, "runq": runq, "storage": storage, "blocked": blocked, "faults": faults}
+def fetch(cpu=0, runq=0, storage=0, blocked=0, faults=0, waited=None):
+    """With `waited`, a worker makes the batch, and the rank waits only for the end of that."""
+    work = {"cpu": cpu, "runq": runq, "storage": storage, "blocked": blocked}
+    return "fetch", work | {"faults": faults, "waited": waited}
 
 
 def play(path, schedule, ranks=2, steps=20, record=None, machine=None, samples=()):
@@ -77,5 +79,7 @@ def _collective(meeting, ranks, seq, lead, span):
 def _batch(work, start):
     times = {f"fetch_{name}_ns": int(work[name] * MS) for name in ("cpu", "runq", "storage", "blocked")}
     evidence = {"read_bytes": int(work["storage"] * 40_000), "major_faults": work["faults"], "batch_bytes": 1000}
-    place = {"loader": 0, "worker": -1, "first": False, "fetch_start_ns": start, "wait_runq_ns": 0}
-    return times | evidence | place | {"wait_ns": sum(times.values())}
+    span = sum(times.values())
+    worker, wait = (-1, span) if work["waited"] is None else (0, work["waited"] * MS)
+    place = {"loader": 0, "worker": worker, "first": False, "fetch_start_ns": start + wait - span, "wait_runq_ns": 0}
+    return times | evidence | place | {"wait_ns": wait}

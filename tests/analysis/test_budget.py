@@ -162,3 +162,11 @@ def test_an_earlier_fetch_is_not_charged_once_the_worker_has_caught_up():
 
 def test_a_first_batch_is_split_into_start_making_and_moving():
     assert waits_of((0, 75, 60, 10, 0, True)) == {"worker_start": 60, "preprocess": 10, "batch_transfer": 5}
+
+
+@pytest.mark.parametrize(("peers_fetch_ms", "rank"), [(90, None), (10, 1)])
+def test_a_rank_is_not_blamed_because_its_equally_slow_worker_lags_in_phase(tmp_path, peers_fetch_ms, rank):
+    def schedule(rank, step):
+        return [fetch(blocked=90 if rank else peers_fetch_ms, waited=70 * rank), ("forward", 20), meet(1)]
+
+    assert named(play(tmp_path, schedule)) == ("input_other", rank)
