@@ -16,7 +16,7 @@ RUNQ, READ, BLOCKED, READ_BYTES, WRITE_BYTES, SAMPLES, VALIDATION, H2D = range(1
 # A thread that loses its core, or waits for a slow disk, is away for longer.
 SHORT_NS = 400_000
 # Time blocked inside the model is compute anyway, and a wait for a core that is missed there shows in the next reading.
-_SHORT_BY_PHASE = [4 * SHORT_NS if phase in (FORWARD, BACKWARD, OPTIMIZER) else SHORT_NS for phase in range(RUNQ)]
+_SHORT_BY_PHASE = [4 * SHORT_NS if phase in (FORWARD, BACKWARD, OPTIMIZER) else SHORT_NS for phase in range(H2D + 1)]
 _LARGE_WRITE_BYTES = 256 * 1024  # more than a logger writes at once
 
 
