@@ -100,8 +100,13 @@ def merge(arrived: RunFolder, run: RunFolder) -> bool:
     folder = os.open(run.path, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
+        record = read_json(arrived.record)
         if not run.record.exists():
-            write_json(run.record, _as_at_home(read_json(arrived.record)))
+            write_json(run.record, _as_at_home(record))
+        elif len(record.get("configs", ())) > len(
+            (known := read_json(run.record)).get("configs", ())
+        ):  # it was extended
+            write_json(run.record, known | {"configs": record["configs"], "plan": record["plan"]})
         for trial in arrived.trials():
             here = run.trial(trial.path.name)
             if not _ended_well(here):

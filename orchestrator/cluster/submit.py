@@ -20,6 +20,7 @@ from .target import Target
 @dataclass(frozen=True)
 class Options:
     resume: bool = False
+    extend: bool = False  # with `resume`: the plan may add configs and trials
     fresh: bool = False
     profile: bool = False
     wait_s: float | None = None  # for nodes to join; None leaves it to what the head knows

@@ -54,7 +54,7 @@ def run_bundle(address: str, folder: Path, out: Path, runtime_env: dict[str, Any
     with Session(address, runtime_env=runtime_env) as session:
         wait_s = UNKNOWN_NODES_S if wait_s is None else wait_s
         await_nodes(session, due, lambda: not refusal(session.nodes(), plan, embedded=False), wait_s)
-        outcome = session.run(plan, out, resume=request["resume"], fresh=request["fresh"], profile=request["profile"])
+        outcome = session.run(plan, out, **{key: request[key] for key in ("resume", "extend", "fresh", "profile")})
     return outcome.exit_code
 
 

@@ -8,10 +8,12 @@ from .demo import demo
 from .doctor import doctor
 from .export import export
 from .import_traces import import_traces
+from .predict import predict
 from .report import report
 from .run import run
 from .running import THEN_THE_SCRIPTS_OWN
 from .sweep import sweep
+from .tune import tune
 
 app = typer.Typer(
     help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
@@ -27,6 +29,8 @@ app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
 app.command()(sweep)
 app.command()(report)
 app.command()(compare)
+app.command()(predict)
+app.command(context_settings=THEN_THE_SCRIPTS_OWN)(tune)
 app.command()(export)
 app.add_typer(jobs.app, name="jobs")
 app.command()(doctor)

@@ -1,0 +1,172 @@
+"""A prediction, with its interval and what stands in the way next."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from stallscope.errors import InputError
+from stallscope.schema import CAUSES, FORMAT, Value
+from stallscope.settings import parse_settings
+
+from .. import statistics, wording
+from ..budget import Budget, budget_of, parts_of
+from ..trial import Run, Trial, load_run
+from ..trial_report import Entry
+from ..verdict import MEANING, VERDICT_SHARE
+from . import question
+from .model import MOST_REPLAY_ERROR, Model
+from .scenario import GLOOMY, HOPEFUL, Scenario
+
+_MOST_REPEATS = 3  # that are replayed
+_DRIFT = 0.05  # of a machine between two runs, where there are no repeats to show it
+_MODEL_SHARE = 0.05  # of the change, for what the model leaves out
+_BLOCKS = 5
+
+
+def predict_run(
+    path: Path | str,
+    settings: Mapping[str, Value] | None = None,
+    without: Sequence[str] | str = (),
+    config: str | None = None,
+) -> Entry:
+    """The step of a run's config (the baseline, unless named) with other settings, or without some causes.
+
+    Where the model declines, the figures are None and `declined` says why. A question that the run holds no evidence
+    for raises `InputError`.
+    """
+    causes = list(dict.fromkeys([without] if isinstance(without, str) else without))
+    scenario = question.scenario_of(parse_settings(settings or {}), causes)
+    run = load_run(Path(path))
+    config, repeats = _repeats(run, config)
+    middle = max(0, (len(repeats) - _MOST_REPEATS) // 2)
+    models = [Model(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
+    trusted = [model for model in models if not model.doubt] or models
+    question.check_evidence(trusted[0], scenario.settings, causes)
+    recorded = [budget.step_ms for _, budget in repeats]
+    return {
+        "format": FORMAT,
+        "config": config,
+        "settings": scenario.settings,
+        "without": causes,
+        **answer(trusted, scenario, recorded),
+    }
+
+
+def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[Trial, Budget]]]:
+    """The config's trials that ended well, quickest first."""
+    known = [each["id"] for each in run.record["configs"]]
+    if config is not None and config not in known:
+        raise InputError(f"{run.path} has no config {config}. It has {', '.join(known[:12])}.")
+    config = config or known[0]
+    trials = [trial for trial in run.trials if trial.record["config"] == config and trial.status == "ok"]
+    repeats = [(trial, budget) for trial in trials if (budget := budget_of(trial)) and budget.step_ms > 0]
+    if not repeats:
+        raise InputError(
+            f"config {config} of {run.path} has no finished trial with measured steps to replay. "
+            "`stallscope report` says why."
+        )
+    return config, sorted(repeats, key=lambda repeat: repeat[1].step_ms)
+
+
+def answer(models: Sequence[Model], scenario: Scenario, recorded: Sequence[float]) -> Entry:
+    """`models` are of repeats of one config, and `recorded` are the steps of all its repeats."""
+    model, recorded_ms = models[len(models) // 2], fmean(recorded)
+    error = fmean(each.replay_error for each in models)
+    beyond = list(question.extrapolations(model, scenario.settings))
+    figures = dict.fromkeys(("step_ms", "low_ms", "high_ms", "gain_ms", "ranks", "samples_per_s", "next_bottleneck"))
+    entry: Entry = {
+        **figures,
+        "recorded_ms": recorded_ms,
+        "recorded_samples_per_s": _samples_per_s(model, model.link.ranks, recorded_ms),
+        "replay": {"step_ms": recorded_ms * (1 + error), "error": error, "limit": MOST_REPLAY_ERROR},
+        "declined": model.doubt,
+        "extrapolated": bool(beyond),
+        "extrapolation": beyond,
+        "notes": [] if model.doubt else list(question.remarks(model, scenario.settings)),
+    }
+    if model.doubt:
+        return entry | {"summary": f"No prediction, because {model.doubt}."}
+    likely = [each.step_ms(scenario) for each in models]
+    step_ms = fmean(likely) + (recorded_ms - fmean(each.recorded_ms for each in models)) * min(
+        1, fmean(likely) / recorded_ms
+    )
+    low, high = _interval(model, scenario, likely[len(models) // 2], step_ms, recorded)
+    ranks = math.prod(model.shape(scenario.settings) or (model.link.ranks,))
+    entry.update(step_ms=step_ms, low_ms=low, high_ms=high, gain_ms=recorded_ms - step_ms, ranks=ranks)
+    entry.update(samples_per_s=_samples_per_s(model, ranks, step_ms), next_bottleneck=next_bottleneck(model, scenario))
+    return entry | {"summary": _summary(entry)}
+
+
+def _samples_per_s(model: Model, ranks: int, step_ms: float) -> float | None:
+    samples = model.recording.budget.recorded.get("samples")
+    return float(samples.mean()) * ranks / step_ms * 1000 if samples is not None and samples.any() and step_ms else None
+
+
+def _interval(
+    model: Model, scenario: Scenario, likely: float, step_ms: float, recorded: Sequence[float]
+) -> tuple[float, float]:
+    """Independent doubts are added in squares: noise, the replay's error, the size of the change, and the guesses."""
+    recorded_ms = fmean(recorded)
+    guessed = [model.step_ms(scenario, assumed) - likely for assumed in (HOPEFUL, GLOOMY)]
+    doubts = (
+        _noise(model.recording.budget.lengths, recorded) * step_ms,
+        model.replay_error * min(step_ms, recorded_ms),
+        _MODEL_SHARE * min(abs(step_ms - recorded_ms), step_ms),
+    )
+    low = step_ms - math.hypot(*doubts, min(0, *guessed))
+    high = step_ms + math.hypot(*doubts, max(0, *guessed))
+    if model.recording.trial.run["source"] == "import":
+        high = max(high, recorded_ms)
+    return max(0.0, low), high
+
+
+def _noise(lengths: np.ndarray, recorded: Sequence[float]) -> float:
+    """As a share of the step. Two repeats say too little, and so the blocks of one trial's steps speak for them."""
+    values = (
+        recorded
+        if len(recorded) > 2
+        else [float(block.mean()) for block in np.array_split(lengths, min(_BLOCKS, len(lengths)))]
+    )
+    bounds = statistics.interval(values)
+    share = (bounds[1] / fmean(values) - 1) if bounds else 0
+    return math.hypot(min(share, 0.5), _DRIFT / math.sqrt(len(recorded)))
+
+
+def _costs(model: Model, scenario: Scenario) -> Iterator[tuple[str, float]]:
+    """What each cause adds to compute when it is alone, so that two that hide each other both show."""
+    causes = [cause for cause in CAUSES if cause not in ("compute", "unexplained")]
+
+    def keeping(*kept: str) -> float:
+        gone = (part for cause in causes if cause not in kept for part in parts_of(cause))
+        return model.step_ms(replace(scenario, without=scenario.without.union(gone)))
+
+    bare = keeping()
+    yield "compute", bare
+    for cause in causes:
+        if model.may_cost(cause) and not scenario.without.issuperset(parts_of(cause)):
+            others = [each for each in causes if each != cause]
+            yield cause, keeping(*causes) - keeping(*others) if cause == "cpu_contention" else keeping(cause) - bare
+
+
+def next_bottleneck(model: Model, scenario: Scenario) -> dict[str, Any]:
+    """By the rule of the verdict: the largest cause if it takes 15% of the step, or else compute."""
+    costs = dict(_costs(model, scenario))
+    compute = costs.pop("compute")
+    cause = max(costs, key=lambda name: costs[name], default="compute")
+    if costs.get(cause, 0) < VERDICT_SHARE * model.step_ms(scenario):
+        return {"cause": "compute", "cost_ms": compute}
+    return {"cause": cause, "cost_ms": costs[cause]}
+
+
+def _summary(entry: Entry) -> str:
+    cause = entry["next_bottleneck"]["cause"]
+    return (
+        f"The step would take {wording.ms(entry['step_ms'])} ({wording.ms(entry['low_ms'])} to "
+        f"{wording.ms(entry['high_ms'])}), against {wording.ms(entry['recorded_ms'])} as recorded. "
+        f"The next bottleneck is {cause}: {MEANING[cause]}."
+    )

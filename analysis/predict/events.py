@@ -1,0 +1,106 @@
+"""A small discrete-event simulator. Times are in milliseconds.
+
+A thread is a generator. It asks a clock, a counter or the cores to wake it later, and then yields.
+"""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import count
+
+Thread = Iterator[None]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.running: Thread = iter(())
+        self._due: list[tuple[float, int, Thread]] = []
+        self._order = count()
+
+    def wake(self, thread: Thread, after: float = 0.0) -> None:
+        heappush(self._due, (self.now + after, next(self._order), thread))
+
+    def sleep(self, span: float) -> None:
+        heappush(self._due, (self.now + span, next(self._order), self.running))
+
+    def run(self) -> None:
+        """Until every thread has ended, or waits for something that will not come."""
+        due = self._due
+        while due:
+            self.now, _, self.running = heappop(due)
+            next(self.running, None)
+
+
+class Counter:
+    """A number that only rises, and that threads can wait for."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.value = 0
+        self._clock = clock
+        self._waiting: dict[int, list[Thread]] = {}
+
+    def reach(self, value: int) -> None:
+        if self.value >= value:
+            self._clock.sleep(0)
+        else:
+            self._waiting.setdefault(value, []).append(self._clock.running)
+
+    def add(self) -> None:
+        self.value += 1
+        for thread in self._waiting.pop(self.value, ()):
+            self._clock.wake(thread)
+
+
+class Cores:
+    """Processor sharing: all runnable threads advance at one speed, of at most a core each."""
+
+    def __init__(self, clock: Clock, capacity: float, always_busy: float = 0) -> None:
+        self._clock, self._capacity, self._runnable = clock, capacity, always_busy
+        self._served = 0.0  # the CPU time that a thread would have got by running all along
+        self._updated, self._speed, self._next_end = 0.0, 1.0, -1.0
+        self._tasks: list[tuple[float, int, float, Thread]] = []
+        self._order = count()
+
+    def use(self, work: float, threads: float = 1) -> None:
+        """Wake the running thread once `threads` threads have each had `work` of CPU time."""
+        clock = self._clock
+        self._served += (clock.now - self._updated) * self._speed
+        heappush(self._tasks, (self._served + work, next(self._order), threads, clock.running))
+        self._runnable += threads
+        self._plan()
+
+    def _plan(self) -> None:
+        clock = self._clock
+        self._updated = clock.now
+        self._speed = 1.0 if self._runnable <= self._capacity else self._capacity / self._runnable
+        if self._tasks:
+            left = max(0.0, self._tasks[0][0] - self._served) / self._speed
+            self._next_end = clock.now + left
+            clock.wake(self, left)
+
+    def __iter__(self) -> "Cores":
+        return self
+
+    def __next__(self) -> None:
+        """The clock wakes the cores like a thread, when a task was due to end. A newer plan makes that void."""
+        clock = self._clock
+        if clock.now != self._next_end:
+            return
+        self._next_end = -1.0
+        self._served, _, threads, clock.running = heappop(self._tasks)
+        self._runnable -= threads
+        self._plan()
+        next(clock.running, None)
+
+
+class Disk:
+    """Serves reads in turn. Idle time earns up to `credit` of service in advance, as under a rate limit."""
+
+    def __init__(self, clock: Clock, credit: float) -> None:
+        self._clock, self._credit, self._free_at = clock, credit, 0.0
+
+    def read(self, service: float, latency: float) -> None:
+        """`latency` is the least that it takes, and readers wait that out side by side."""
+        clock = self._clock
+        self._free_at = max(self._free_at, clock.now - self._credit) + service
+        clock.sleep(max(latency, self._free_at - clock.now))

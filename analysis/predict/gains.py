@@ -1,0 +1,90 @@
+"""What each finding of a report would gain, at a cost that does not grow with the run."""
+
+from typing import NamedTuple
+
+from ..budget import Budget, parts_of
+from ..trial import Run, Trial
+from ..trial_report import Entry
+from .model import Model
+from .scenario import LIKELY, Assumptions, Scenario
+
+# Findings about one part of their cause. Any other is about its share of the whole cause.
+_PARTS = {
+    "slow_storage": ("loader_storage", "read"),
+    "page_faults": ("loader_storage", "read"),
+    "checkpoint_writes": ("checkpoint",),
+    "worker_restarts": ("worker_start",),
+    "batch_transfer": ("batch_transfer",),
+    "garbage_collection": ("gc",),
+    "blocking_call": ("blocked",),
+    "python_overhead": ("host",),
+}
+_MOST_MODELS = 100
+_RANK_STEPS = 64  # of one replay
+_ALL_RANK_STEPS = 1600  # over all configs
+_ALIKE = 0.25  # a repeat whose stake differs by less needs no replay of its own
+_TOO_MANY = f"Gains are predicted for the first {_MOST_MODELS} configs. For another: stallscope predict --config ID."
+
+
+class _Known(NamedTuple):
+    stake_ms: float
+    gain_ms: float | None
+
+
+class Gains:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._rank_steps = min(_RANK_STEPS, _ALL_RANK_STEPS // max(1, len(run.record["configs"])))
+        self._spare = max(0, _MOST_MODELS // 2 - len(run.record["configs"]))  # models, for repeats that differ
+        self._modelled: set[str] = set()
+        self._known: dict[tuple[str, str], _Known] = {}
+
+    def add_to(self, entry: Entry, trial: Trial, budget: Budget | None) -> None:
+        """Give each finding of a trial's entry its `predicted_gain_ms`: None where the model declines."""
+        findings, config = entry["findings"], entry["config"]
+        # An imported trace gives a bound on the gain, and no estimate.
+        usable = budget is not None and trial.status == "ok" and trial.run["source"] != "import"
+        timed = [each for each in findings if usable and each["at_stake_ms"] and each["cause"] != "unexplained"]
+        unknown = [each for each in timed if not self._is_known(config, each)]
+        if budget and unknown and self._may_model(config):
+            model = Model(trial, budget, self._rank_steps)
+            self._known |= {(config, each["kind"]): _Known(each["at_stake_ms"], _gain(model, each)) for each in unknown}
+        for finding in findings:
+            known = self._known.get((config, finding["kind"])) if finding in timed else None
+            finding["predicted_gain_ms"] = None
+            if known and known.gain_ms is not None:
+                finding["predicted_gain_ms"] = known.gain_ms * finding["at_stake_ms"] / known.stake_ms
+        order_by_gain(findings)
+
+    def _is_known(self, config: str, finding: Entry) -> bool:
+        known = self._known.get((config, finding["kind"]))
+        return known is not None and abs(finding["at_stake_ms"] / known.stake_ms - 1) < _ALIKE
+
+    def _may_model(self, config: str) -> bool:
+        if config in self._modelled:
+            self._spare -= 1
+            return self._spare >= 0
+        if len(self._modelled) < _MOST_MODELS:
+            self._modelled.add(config)
+            return True
+        if _TOO_MANY not in self._run.notes:
+            self._run.notes.append(_TOO_MANY)
+        return False
+
+
+def order_by_gain(findings: list[Entry]) -> None:
+    """Those with no prediction follow, by what is at stake."""
+    findings.sort(
+        key=lambda each: ((gain := each["predicted_gain_ms"]) is None, -(gain or 0), -(each["at_stake_ms"] or 0))
+    )
+
+
+def _gain(model: Model, finding: Entry) -> float | None:
+    if model.doubt:
+        return None
+    parts = _PARTS.get(finding["kind"]) or parts_of(finding["cause"])
+    share = min(1.0, finding["at_stake_ms"] / max(model.recording.budget.part_ms(*parts), 1e-9))
+    # Where the disk may be at a rate limit, a gain elsewhere is promised only if it holds under that too.
+    outlooks = (LIKELY, Assumptions(disk=1)) if model.recording.budget.part_ms("loader_storage") else (LIKELY,)
+    step_ms = max(model.step_ms(Scenario(without=frozenset(parts)), assumed) for assumed in outlooks)
+    return share * max(0.0, model.recorded_ms - step_ms)

@@ -1,0 +1,92 @@
+"""Loader workers: what starting them and moving their batches cost, and the batches that they make."""
+
+from typing import Any
+
+import numpy as np
+
+from stallscope.schema.tables import NO_BATCH
+
+from ..grid import NS_PER_MS
+from .recording import Recording
+from .replay import Batch, Workers
+from .scenario import Assumptions, Scenario
+from .storage import DiskFit
+
+# Milliseconds of CPU time, for a run that had no workers. Forking, exiting and copying on write all walk the pages
+# of a process that has imported torch; a batch's tensors travel as file descriptors, each over a new connection.
+_TYPICAL = {"fork": 15.0, "boot": 15.0, "stop": 15.0, "rewarm": 15.0, "send": 1.0, "receive": 1.5}
+_SEND_MS_PER_BYTE = 0.5e-6  # fresh shared memory is faulted in
+_START_COSTS = ("fork", "boot", "stop", "rewarm")
+_MOST_ROWS = 20_000
+
+
+def worker_costs(recording: Recording) -> dict[str, float]:
+    """Those that the run measured."""
+    if not recording.workers:
+        return {}
+    rows = {name: values[:_MOST_ROWS] for name, values in recording.rows.items()}
+    real, number = rows["worker"] > NO_BATCH, recording.workers
+    measured = rows["step"] >= recording.budget.grid.steps[0]
+    own = (rows["wait_ns"] - rows["wait_runq_ns"]) / NS_PER_MS
+    made = rows["fetch_start_ns"] + sum(rows[f"fetch_{kind}_ns"] for kind in ("cpu", "runq", "storage", "blocked"))
+    costs = {}
+    if (ready := real & measured & (made < rows["start_ns"])).any():
+        costs["receive"] = float(own[ready].mean())
+    elif (late := real & measured).any():
+        moving = np.clip(rows["start_ns"] + rows["wait_ns"] - made - rows["wait_runq_ns"], 0, None)
+        costs["receive"] = min(float(np.median(moving[late])) / NS_PER_MS, _TYPICAL["receive"])
+
+    before_batch = np.append(real[1:], False)
+    opening, stopping = ~real & before_batch, ~real & ~before_batch & measured
+    if recording.loader.get("persistent_workers") or not (opening & measured).any():
+        opening &= rows["step"] == 0
+    else:
+        opening &= measured
+        costs["rewarm"] = recording.rewarm_ms
+        if stopping.any():
+            cores = len(recording.records[0].get("cpu", {}).get("affinity", ())) or number
+            costs["stop"] = float(own[stopping].mean()) / max(1, number / cores)
+    if opening.any():
+        firsts = np.flatnonzero(opening) + 1
+        costs["fork"] = float(own[opening].mean()) / number
+        late = np.maximum(rows["fetch_start_ns"][firsts] - rows["start_ns"][firsts], 0) / NS_PER_MS
+        on_core = rows["fetch_cpu_ns"][firsts] / np.maximum(rows["fetch_cpu_ns"] + rows["fetch_runq_ns"], 1)[firsts]
+        costs["boot"] = float((late * on_core).mean()) + recording.first_batch_ms
+    return costs
+
+
+def workers_of(recording: Recording, measured: dict[str, float], scenario: Scenario, assumed: Assumptions) -> Workers:
+    settings, facts = scenario.settings, recording.loader
+
+    def option(name: str) -> Any:
+        return settings.get(f"loader.{name}", facts.get(name))
+
+    if not option("num_workers") or settings.get("loader.data") == "synthetic":
+        return Workers()
+    typical = {**_TYPICAL, "send": _TYPICAL["send"] + recording.batch_bytes * _SEND_MS_PER_BYTE}
+    costs = {name: value * assumed.guessed_costs for name, value in typical.items()} | measured
+    if "worker_start" in scenario.without:
+        costs |= dict.fromkeys(_START_COSTS, 0)
+    if "batch_transfer" in scenario.without:
+        costs |= {"send": 0, "receive": 0}
+    return Workers(option("num_workers"), option("prefetch_factor") or 2, bool(option("persistent_workers")), **costs)
+
+
+def batches_of(own: dict[str, np.ndarray], disk: DiskFit, share: float, workers: Workers) -> list[Batch]:
+    """One rank's, where the simulated ranks have this share of the disk. A step's batches are taken to be alike."""
+    if "batches" not in own:
+        return []
+    counts = own["batches"].astype(int)
+    blocked, read = own["fetch_storage"], own["fetch_bytes"]
+    totals = (
+        (blocked * disk.service + read * disk.service_ms_per_byte) / share,
+        blocked * disk.latency + read * disk.latency_ms_per_byte,
+        own["fetch_blocked"],
+        own["fetch_cpu"],
+    )
+    columns = [np.repeat(total / np.maximum(counts, 1), counts).tolist() for total in totals]
+    opens = np.zeros(counts.sum(), bool)
+    opens[(np.cumsum(counts) - counts)[(own["epochs"] > 0) & (counts > 0)]] = True
+    batches = list(map(Batch._make, zip(*columns, opens.tolist(), strict=True)))
+    ahead = range(workers.number * workers.prefetch if batches else 0)
+    return batches + [batches[index % len(batches)]._replace(opens_epoch=False) for index in ahead]

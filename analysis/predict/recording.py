@@ -1,0 +1,126 @@
+"""What a trial's steps asked of the hardware, without the waiting that the model must find for itself."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stallscope.schema.tables import NO_BATCH
+
+from ..budget import Budget
+from ..grid import NS_PER_MS
+from ..trial import Columns, Trial
+
+COMPUTE = ("forward", "backward", "optimizer")
+PYTHON = ("host", "gc")
+WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context")
+INPUT = ("loader_storage", "preprocess", "worker_start", "batch_transfer", "input_other", "loader_runq")
+_FETCH = {"fetch_cpu": "fetch_cpu_ns", "fetch_storage": "fetch_storage_ns", "fetch_blocked": "fetch_blocked_ns"}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`series` are rank x step, in milliseconds or counts. Those named after a part of the budget are fixed times.
+
+    The loader that takes most time is modelled: the others' waits are replayed as they were.
+    """
+
+    trial: Trial
+    budget: Budget
+    series: dict[str, np.ndarray]
+    loader: dict[str, Any]  # its facts; empty where the run has none
+    rows: Columns  # its rows of the batches table, warm-up included
+    on_gpu: bool
+    first_batch_ms: float = 0  # what a new worker's first batch takes beyond the others. It is not in `series`
+    rewarm_ms: float = 0  # nor is the compute that a step takes beyond the others when it has forked workers
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return [dict(self.trial.ranks.get(rank, {})) for rank in self.budget.grid.ranks.tolist()]
+
+    @property
+    def workers(self) -> int:
+        return self.loader.get("num_workers") or 0
+
+    @cached_property
+    def batch_bytes(self) -> float:
+        return float(self.rows["batch_bytes"].max()) if self.rows else 0
+
+    def mean(self, *names: str) -> float:
+        return sum(float(self.series[name].mean()) for name in names if name in self.series)
+
+
+def recording_of(trial: Trial, budget: Budget) -> Recording:
+    recorded, nothing = budget.recorded, np.zeros(budget.grid.shape, np.float32)
+    series = {name: recorded.get(name, nothing) for name in (*COMPUTE, *PYTHON, "runq")}
+    series |= {name: budget.own[name] for name in WAITS if name in budget.own and budget.own[name].any()}
+    on_gpu = any(record.get("timeline") == "device" for record in trial.ranks.values())
+    loader, rows, share = _main_loader(trial, budget)
+    if loader:
+        series |= _loader_series(budget, rows, loader, share, on_gpu)
+    for part in INPUT:
+        if part in budget.own and (rest := budget.own[part] * (1 - share)).any():
+            series[part] = rest
+    if loader and "blocked" in recorded and "blocked" not in budget.own:  # the budget took it as waiting for data
+        series["input_other"] = series.get("input_other", nothing) + recorded["blocked"] * share
+    if not loader.get("num_workers") or loader.get("persistent_workers"):
+        return Recording(trial, budget, series, loader, rows, on_gpu)
+    real = rows["worker"] > NO_BATCH
+    firsts = budget.grid.total(budget.grid.cells(rows), rows["first"] & real)
+    first_batch_ms = _take_excess(series, "fetch_cpu", firsts)
+    rewarm_ms = sum(_take_excess(series, name, series["epochs"]) for name in (*COMPUTE, "host"))
+    return Recording(trial, budget, series, loader, rows, on_gpu, first_batch_ms, rewarm_ms)
+
+
+def _take_excess(series: dict[str, np.ndarray], name: str, events: np.ndarray) -> float:
+    """Takes out what the steps with an event have beyond the others, and returns it per event."""
+    values, marked = series[name], events > 0
+    if marked.all() or not marked.any() or (excess := values[marked].mean() - values[~marked].mean()) <= 0:
+        return 0.0
+    series[name] = np.where(marked, values * (1 - excess / values[marked].mean()), values)
+    return float(excess / events[marked].mean())
+
+
+def _main_loader(trial: Trial, budget: Budget) -> tuple[dict[str, Any], Columns, float]:
+    """Its facts, its rows, and its share of the waiting."""
+    batches = budget.batches
+    measured = budget.grid.cells(batches) >= 0 if len(batches["rank"]) else np.zeros(0, bool)
+    loaders = trial.ranks.get(int(budget.grid.ranks[0]), {}).get("loaders", [])
+    if not measured.any() or not loaders:
+        return {}, {}, 0.0
+    which, waits = batches["loader"][measured], batches["wait_ns"][measured]
+    making = sum(batches[column][measured] for column in _FETCH.values())
+    index = int(np.bincount(which, waits + making + 1).argmax())
+    if index >= len(loaders):
+        return {}, {}, 0.0
+    own = batches["loader"] == index
+    rows = batches if own.all() else {name: values[own] for name, values in batches.items()}
+    return loaders[index], rows, float((waits[which == index].sum() + 1) / (waits.sum() + 1))
+
+
+def real_batches(rows: Columns) -> np.ndarray:
+    """Opening a loader and finding it exhausted are rows too. With no workers they lie just before a first batch."""
+    before_first = (
+        np.append(rows["first"][1:], False) | np.append(rows["first"][2:], [False, False])[: len(rows["first"])]
+    )
+    return (rows["worker"] > NO_BATCH) & ((rows["worker"] >= 0) | (rows["batch_bytes"] > 0) | ~before_first)
+
+
+def _loader_series(
+    budget: Budget, rows: Columns, loader: dict[str, Any], share: float, on_gpu: bool
+) -> dict[str, np.ndarray]:
+    grid, real = budget.grid, real_batches(rows)
+    everywhere = grid.cells(rows)
+    cells = np.where(real, everywhere, -1)
+    # Without workers, opening an epoch is a cost like that of making a batch.
+    making = cells if loader.get("num_workers") else everywhere
+    series = {name: grid.total(making, rows[column]) / NS_PER_MS for name, column in _FETCH.items()}
+    series["fetch_runq"] = grid.total(making, rows["fetch_runq_ns"]) / NS_PER_MS
+    series["fetch_bytes"] = grid.total(making, rows["read_bytes"])
+    series["batches"] = grid.total(cells, real)
+    series["epochs"] = grid.total(cells, rows["first"] & np.append(False, ~real[:-1]))
+    if on_gpu:  # what the GPU did not feel of a wait is the least that its backlog was
+        hidden = np.maximum(grid.total(everywhere, rows["wait_ns"]) / NS_PER_MS - budget.recorded["data"] * share, 0)
+        series["backlog"] = np.maximum(hidden, np.median(hidden, axis=1, keepdims=True))
+    return series

@@ -1,0 +1,56 @@
+"""stallscope predict"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stallscope.errors import InputError
+from stallscope.settings import parse_assignments
+
+from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, laid_out
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A change, such as network.bandwidth=10Gbit.")
+    ] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="CAUSE", help="Take a cause away, such as disk_io.")
+    ] = None,
+    config: Annotated[str | None, typer.Option(metavar="ID", help="The config to change.  [default: baseline]")] = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Replay a run through a model of its pipeline, and say what a change would gain. Nothing is run."""
+    run, chosen, settings = run.expanduser(), chosen_format(format, output), parse_assignments(assignments or [])
+    if not settings and not without:
+        raise InputError("say what to change: --set KEY=VALUE, such as loader.num_workers=4, or --without CAUSE.")
+    check_output(output, run)
+
+    from stallscope.analysis.predict import predict_run
+
+    causes = [cause.strip() for given in without or [] for cause in given.split(",")]
+    prediction = predict_run(run, settings, causes, config)
+    emit(_rendered(prediction, chosen, output), output)
+    if prediction["declined"]:
+        if not (chosen is Format.text and is_stdout(output)):
+            print(prediction["summary"], file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _rendered(prediction: dict[str, Any], chosen: Format, output: Path | None) -> str:
+    from stallscope.analysis.predict.document import of_prediction, row_of
+    from stallscope.analysis.render import spreadsheet, strict_json
+
+    if chosen is Format.json:
+        return strict_json.render(prediction)
+    if chosen is Format.csv:
+        return spreadsheet._written([row_of(strict_json.plain(prediction))])
+    if chosen is Format.html:
+        from stallscope.analysis.render import page
+
+        return page.of_document(of_prediction(prediction))
+    return laid_out(of_prediction(prediction), chosen is Format.markdown, output)

@@ -1,0 +1,190 @@
+"""stallscope tune"""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stallscope.errors import InputError, StallscopeError
+from stallscope.settings import TABLE
+from stallscope.units import parse_duration, parse_size
+
+from . import remote
+from . import running as options
+from .output import emit, laid_out
+from .run import settings_from
+
+if TYPE_CHECKING:
+    from stallscope.orchestrator.cluster.target import Target
+    from stallscope.orchestrator.plan import Plan
+    from stallscope.tune.trials import Execute, Limits
+
+MAX_TRIALS = 20
+_NEEDING_CONSENT = ("network.compression", "loader.num_workers")
+
+
+def tune(
+    script: options.Script,
+    args: options.Args = None,
+    module: options.Module = False,
+    nodes: options.Nodes = None,
+    ranks_per_node: options.RanksPerNode = None,
+    steps: options.Steps = options.STEPS,
+    warmup: options.Warmup = None,
+    repeats: Annotated[
+        int, typer.Option(metavar="N", help="Fresh trials of the winner, and of the baseline. At least 2 are run.")
+    ] = options.REPEATS,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the baseline.")
+    ] = None,
+    max_trials: Annotated[int, typer.Option(metavar="N", help="Trials in all, with those of the proof.")] = MAX_TRIALS,
+    max_time: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Start no trial that would end later, such as 10min.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For the ranks and workers of one node.  [default: 90% of it]")
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A setting to leave as it is.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="May change although the mathematics does: network.compression."),
+    ] = None,
+    data: options.Data = None,
+    timeout: options.Timeout = None,
+    out: options.Out = None,
+    format: remote.TextOrJson = remote.Format.text,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the baseline and the limits; run nothing.")] = False,
+    resume: options.Resume = False,
+    fresh: options.Fresh = False,
+    profile: options.Profile = False,
+    address: remote.Address = None,
+    cluster: remote.Cluster = None,
+    wait: remote.Wait = None,
+) -> None:
+    """Find the settings that make a slow script faster, prove the gain, and show the lines to change."""
+    from stallscope.orchestrator.plan import make_plan
+
+    target = remote.target_of(address, cluster, False, wait)
+    options.check_script(script, module)
+    plan = make_plan(
+        script,
+        [settings_from(assignments, nodes, ranks_per_node)],
+        module=module,
+        args=args or [],
+        data=data or [] if target else options.data_paths(data),
+        steps=steps,
+        warmup=warmup,
+        repeats=repeats,
+        timeout_s=options.timeout_seconds(timeout),
+        workdir=Path.cwd(),
+    )
+    if steps - plan.warmup < 3:
+        raise InputError(
+            f"--steps {steps} leaves {steps - plan.warmup} steps after warm-up, and tune needs at least 3."
+        )
+    limits = _limits(max_trials, max_time, max_memory)
+    _check_keys(keep or [], allow or [])
+    if dry_run:
+        print(_described(plan, max_trials, max_time, max_memory))
+        return
+    folder = options.run_folder(out, f"{plan.name}-tune", resume)
+    with _executor(target, folder, remote.wait_seconds(wait), resume, fresh=fresh, profile=profile) as execute:
+        result = _tuned(plan, folder, execute, limits, allow or [], keep or [])
+    _show(result, folder, format)
+
+
+def _limits(trials: int, time: str | None, memory: str | None) -> "Limits":
+    def parsed(flag: str, text: str | None, parse: Callable[[str], Any]) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except InputError as error:
+            raise InputError(f"{flag}: {error}") from None
+
+    if trials < 2:
+        raise InputError(f"--max-trials {trials}: it takes 2 to try a change, and 6 to confirm one.")
+    seconds, memory_bytes = parsed("--max-time", time, parse_duration), parsed("--max-memory", memory, parse_size)
+    from stallscope.tune.trials import Limits
+
+    return Limits(trials, seconds, memory_bytes)
+
+
+def _check_keys(kept: list[str], allowed: list[str]) -> None:
+    for key in kept:
+        if key not in TABLE:
+            close = difflib.get_close_matches(key, TABLE, 1, 0.5) or ["loader.num_workers"]
+            raise InputError(f"--keep {key} is not a setting. Give a key alone, such as {close[0]}.")
+    for key in allowed:
+        if key not in _NEEDING_CONSENT:
+            raise InputError(f"--allow {key}: tune asks only about {' and '.join(_NEEDING_CONSENT)}.")
+        if key in kept:
+            raise InputError(f"--allow {key} and --keep {key} disagree: keep one.")
+
+
+def _described(plan: "Plan", trials: int, time: str | None, memory: str | None) -> str:
+    from stallscope.orchestrator.plan import describe
+
+    limits = ", ".join(filter(None, (f"{trials} trials", time, memory and f"{memory} on a node")))
+    baseline = describe(plan).split("\n\n")[1]
+    return f"{baseline}\n\nThe baseline runs first, and decides what else does. Limits: {limits}."
+
+
+@contextmanager
+def _executor(
+    target: "Target | None", folder: Path, wait_s: float | None, resume: bool, **how: bool
+) -> Iterator["Execute"]:
+    """The first plan makes the folder, unless it is resumed. The later ones extend it."""
+    from stallscope.orchestrator.driver import Session
+
+    def extends(plan: "Plan") -> bool:
+        return resume or len(plan.trials) > 1
+
+    def submit(plan: "Plan") -> None:
+        from stallscope.orchestrator.cluster.submit import Options, run_on
+        from stallscope.store.layout import RunFolder
+
+        assert target
+        code = run_on(target, plan, folder, Options(resume=extends(plan), extend=extends(plan), wait_s=wait_s, **how))
+        if not all(RunFolder(folder).trial(trial.id).record.exists() for trial in plan.trials):
+            raise typer.Exit(code or 1)  # the job's log has said why
+
+    if target:
+        yield submit
+    else:
+        with Session() as session:
+            yield lambda plan: session.run(plan, folder, extend=extends(plan), **how)
+
+
+def _tuned(
+    plan: "Plan", folder: Path, execute: "Execute", limits: "Limits", allowed: list[str], kept: list[str]
+) -> dict[str, Any]:
+    from stallscope.tune import tuning
+
+    try:
+        return tuning.tune(plan, folder, execute, limits, allowed, kept)
+    except tuning.NoBaseline as error:
+        _write_report(folder)
+        raise StallscopeError(f"{error} See: stallscope report {folder}") from None
+
+
+def _show(result: dict[str, Any], folder: Path, format: remote.Format) -> None:
+    from stallscope.analysis.render import strict_json
+    from stallscope.tune.document import of_tuning
+
+    text = strict_json.render(result)
+    emit(text if format is remote.Format.json else laid_out(of_tuning(result)))
+    _write_report(folder, {folder / "tuning.json": text})
+
+
+def _write_report(folder: Path, others: dict[Path, str] | None = None) -> None:
+    from stallscope.analysis.render import page
+    from stallscope.store.layout import RunFolder
+
+    try:
+        for path, text in {**(others or {}), RunFolder(folder).html_report: page.of_run(folder)[1]}.items():
+            emit(text, path)
+    except InputError as error:  # the result has been shown, and a full disk must not turn it into a failure
+        print(f"warning: {error}", file=sys.stderr)

@@ -1,0 +1,62 @@
+"""What lies outside the settings: the usual rules of thumb, and hardware."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stallscope.analysis.budget import parts_of
+from stallscope.analysis.predict.scenario import Scenario
+from stallscope.schema import Settings
+
+from .ideas import WORKERS
+from .standing import Standing
+
+_NOTABLE = 0.05  # of the step
+_HARDWARE = {
+    "disk_io": "a faster or local disk, or memory enough to cache the data set",
+    "preprocess": "more or faster CPU cores for each rank",
+    "cpu_contention": "more CPU cores for each rank",
+    "input_other": "a nearer copy of whatever the loader waits for, such as a local disk",
+    "network": "a faster link between the ranks",
+    "h2d": "a faster link to the GPU",
+    "straggler": "devices that are alike, or even work for each rank",
+}
+
+
+class Rule(NamedTuple):
+    name: str
+    changes: Settings
+    void: str | None = None  # why it does nothing here
+
+
+def rules_of_thumb(baseline: Standing) -> list[Rule]:
+    no_loader = None if baseline.result.loaders else "the script has no DataLoader"
+    no_gpu = None if baseline.model.recording.on_gpu else "there is no GPU to pin memory for"
+    return [
+        Rule("4 workers per GPU", {WORKERS: 4}, no_loader),
+        Rule("workers = cores - 1", {WORKERS: baseline.cores - 1}, no_loader),
+        Rule("always pin", {"memory.pin": True}, no_loader or no_gpu),
+    ]
+
+
+def hardware(standing: Standing) -> list[dict[str, Any]]:
+    """What would help this config, most helpful first. A gain is the most that it could bring."""
+    found = sorted(_remedies(standing), key=lambda each: -(each["gain_ms"] or 0))
+    if standing.cost_ms("compute") >= standing.step_ms / 2 or not found:
+        device = "a faster GPU" if standing.model.recording.on_gpu else "a GPU, or faster cores"
+        remedy = {"cause": "compute", "hardware": device, "gain_ms": _gain_ms(standing, "compute")}
+        found.insert(0 if standing.result.entry["verdict"]["cause"] == "compute" else len(found), remedy)
+    return found
+
+
+def _remedies(standing: Standing) -> Iterator[dict[str, Any]]:
+    for cause, remedy in _HARDWARE.items():
+        if standing.cost_ms(cause) >= _NOTABLE * standing.step_ms:
+            gain_ms = _gain_ms(standing, cause)
+            if gain_ms is None or gain_ms >= _NOTABLE * standing.step_ms:
+                yield {"cause": cause, "hardware": remedy, "gain_ms": gain_ms}
+
+
+def _gain_ms(standing: Standing, cause: str) -> float | None:
+    if standing.model.doubt:
+        return None
+    return standing.step_ms - standing.model.step_ms(Scenario(without=frozenset(parts_of(cause))))

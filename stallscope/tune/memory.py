@@ -1,0 +1,47 @@
+"""Keeps trials within the memory of a node, or within the user's limit."""
+
+from collections.abc import Sequence
+
+from stallscope.schema import Settings
+
+from .standing import Standing
+from .trials import Limits
+
+_USABLE = 0.9  # of a node's memory
+_USABLE_SHM = 0.7
+_WORKER_SHARE = 0.3  # of its rank's memory, that a forked worker is guessed to copy
+
+
+def limit_bytes(limits: Limits, baseline: Standing) -> float | None:
+    total = baseline.machine.get("memory_bytes")
+    return limits.memory_bytes or (total and total * _USABLE)
+
+
+def peak_bytes(standing: Standing) -> float:
+    return standing.result.entry["memory"]["host_peak_bytes"] or 0
+
+
+def expected_bytes(start: Standing, changes: Settings, seen: Sequence[Standing]) -> float:
+    """On one node, for `start` with these changes."""
+    more_workers = start.number("loader.num_workers", changes) - start.number("loader.num_workers")
+    more_queued = _queued_bytes(start, changes) - _queued_bytes(start, {})
+    return peak_bytes(start) + more_workers * start.ranks_per_node * _worker_bytes(start, seen) + more_queued
+
+
+def overflows_shm(start: Standing, changes: Settings) -> bool:
+    size = start.machine.get("shm_bytes")
+    return bool(size) and _queued_bytes(start, changes) > max(_USABLE_SHM * size, _queued_bytes(start, {}))
+
+
+def _queued_bytes(start: Standing, changes: Settings) -> float:
+    return start.queue(changes) * start.ranks_per_node * start.model.recording.batch_bytes
+
+
+def _worker_bytes(start: Standing, seen: Sequence[Standing]) -> float:
+    """What one more worker adds: measured once two numbers of workers have run, and until then a cautious guess."""
+    fewest, most = (pick(seen, key=lambda each: each.number("loader.num_workers")) for pick in (min, max))
+    if apart := most.number("loader.num_workers") - fewest.number("loader.num_workers"):
+        return max(0.0, peak_bytes(most) - peak_bytes(fewest)) / apart / start.ranks_per_node
+    guess = _WORKER_SHARE * peak_bytes(start) / start.ranks_per_node
+    readings = (each for each in start.result.record.get("memory", {}).values() if each["workers"])
+    return max([guess, *(each["workers_pss_bytes"] / each["workers"] for each in readings)])

@@ -1,0 +1,192 @@
+"""Baseline, then the most promising change to the best config so far, again and again, then the proof."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from math import sqrt
+
+from stallscope.analysis import statistics, wording
+from stallscope.analysis.render.figures import assignments
+from stallscope.orchestrator.progress import say
+from stallscope.schema import Settings
+from stallscope.settings import lookup
+from stallscope.settings.combine import WORKER_KEYS
+
+from . import memory
+from .ideas import WORKERS, WORTHWHILE, Idea, best_idea
+from .standing import Standing
+from .trials import Result, Trials
+
+FEWEST_REPEATS = 2
+_MORE_REPEATS = 3  # where the first ones leave a worthwhile gain in doubt
+_UNMODELLED_GAIN = 0.05  # one noisy trial must show more where no prediction backs it
+_COLD_SHARE = 0.05
+
+
+@dataclass
+class Attempt:
+    changes: Settings  # from the baseline
+    reason: str
+    predicted_ms: float | None
+    result: Result
+    over_memory: bool = False
+
+
+@dataclass
+class Proof:
+    base: list[Result] = field(default_factory=list)
+    new: list[Result] = field(default_factory=list)
+
+    def steps_ms(self) -> tuple[list[float], list[float]]:
+        base, new = ([each.step_ms for each in side if each.step_ms] for side in (self.base, self.new))
+        return base, new
+
+    @property
+    def change(self) -> statistics.Change | None:
+        """None until both sides have repeats."""
+        base, new = self.steps_ms()
+        return statistics.change(base, new) if min(len(base), len(new)) >= FEWEST_REPEATS else None
+
+    @property
+    def holds(self) -> bool:
+        change = self.change
+        faster = change is not None and change.high is not None and change.high < 1 and change.ratio <= 1 - WORTHWHILE
+        return faster and all(each.step_ms for each in self.new)
+
+
+class Search:
+    """`allowed` keys may change although they change the mathematics. `kept` keys may not."""
+
+    def __init__(self, trials: Trials, baseline: Result, allowed: Collection[str], kept: Collection[str]) -> None:
+        self.trials, self._allowed, self._kept = trials, allowed, kept
+        self.notes: list[str] = []
+        self.baseline = self.best = Standing({}, self._warmed(baseline))
+        self.attempts = [Attempt({}, "the baseline", None, self.baseline.result)]
+        self.memory_limit = memory.limit_bytes(trials.limits, self.baseline)
+        self.proof = Proof()
+        self.cut_short = False
+        self._seen = [self.baseline]
+        # The repeats of the proof come first, but leave room for one candidate.
+        self._repeats = max(FEWEST_REPEATS, min(trials.plan.repeats, (trials.limits.trials - 3) // 2))
+        if self._over(memory.peak_bytes(self.baseline)):
+            self.attempts[0].over_memory = True
+            self._note(f"The baseline itself uses {wording.size(memory.peak_bytes(self.baseline))}, over the limit.")
+
+    def explore(self) -> None:
+        while idea := best_idea(self.best, lambda changes: self.usable(self.best, changes)):
+            if not self._has_room():
+                self.cut_short = True
+                return
+            self.attempt(self.best, idea)
+
+    def try_if_room(self, idea: Idea) -> None:
+        """A change to the baseline that is not expected to win, and so takes nothing from the proof."""
+        if self.usable(self.baseline, idea.changes) and self.trials.room_for(1 + 2 * self._repeats):
+            self.attempt(self.baseline, idea)
+
+    def attempt(self, start: Standing, idea: Idea) -> None:
+        changes = self.from_baseline(start, idea.changes)
+        predicted_ms = start.predicted_ms(idea.changes)
+        say(f"trying {assignments(changes)}: {idea.reason}")
+        (result,) = self.trials.run([changes], start.queue(idea.changes))
+        self.attempts.append(
+            attempt := Attempt(changes, idea.reason, None if start.model.doubt else predicted_ms, result)
+        )
+        if not result.step_ms:
+            return
+        self._seen.append(standing := Standing(changes, result))
+        attempt.over_memory = self._over(memory.peak_bytes(standing))
+        if not attempt.over_memory and self._beats_best(standing):
+            self.best = standing
+
+    def confirm(self) -> None:
+        """Fresh trials: those that chose the winner are biased in its favour."""
+        if self.best is self.baseline:
+            return
+        say(f"confirming {assignments(self.best.changes)} against the baseline")
+        self._repeat(self._repeats)
+        if (change := self.proof.change) and not self.proof.holds and change.ratio <= 1 - WORTHWHILE:
+            self._repeat(_MORE_REPEATS)
+
+    def from_baseline(self, start: Standing, changes: Settings) -> Settings:
+        """Only what differs from the baseline, and can have an effect."""
+        joined = {**start.changes, **changes}
+        idle = WORKER_KEYS if start.result.loaders and not start.number(WORKERS, changes) else ()
+        return {key: value for key, value in joined.items() if value != self.baseline.value(key) and key not in idle}
+
+    def attempt_at(self, changes: Settings) -> Attempt | None:
+        return next((attempt for attempt in self.attempts if attempt.changes == changes), None)
+
+    def usable(self, start: Standing, changes: Settings) -> bool:
+        if self.attempt_at(self.from_baseline(start, changes)):
+            return False
+        reason = self.obstacle(start, changes)
+        if reason and (step_ms := start.predicted_ms(changes)) and step_ms < 0.9 * start.step_ms:
+            self._note(f"A change that the model expects to help was left out: {reason}.")
+        return not reason
+
+    def obstacle(self, start: Standing, changes: Settings) -> str | None:
+        for key in self.from_baseline(start, changes).keys() & changes.keys():
+            if key in self._kept:
+                return f"--keep holds {key}"
+            if lookup(key).changes == "mathematics" and key not in self._allowed:
+                return f"{key} changes the training's mathematics, and needs --allow {key}"
+            if key.startswith("loader.") and not start.result.loaders:
+                return "the script has no DataLoader"
+            if key in ("storage.cache", "loader.data", "network.sync"):
+                return f"{key} is for measuring, not for training"
+            if key == WORKERS and key not in self._allowed and self._reshards(start.number(key, changes)):
+                return f"the number of workers can change what an IterableDataset yields, and needs --allow {key}"
+        if self._over(memory.expected_bytes(start, changes, self._seen)):
+            return f"it would need more memory than the limit of {wording.size(self.memory_limit or 0)}"
+        return "its batches would fill /dev/shm" if memory.overflows_shm(start, changes) else None
+
+    def _reshards(self, workers: int) -> bool:
+        iterable = any(loader.get("iterable") for loader in self.baseline.result.loaders)
+        return iterable and max(1, workers) != max(1, self.baseline.number(WORKERS))
+
+    def _beats_best(self, rival: Standing) -> bool:
+        """One trial is noisy, so the prediction has an equal say."""
+        best = self.best
+        undone = {key: self.baseline.value(key) for key in best.changes}
+        predicted_ms = None if best.model.doubt else best.predicted_ms(undone | rival.changes)
+        if predicted_ms is None:
+            return rival.step_ms <= best.step_ms * (1 - _UNMODELLED_GAIN)
+        return rival.step_ms < best.step_ms and sqrt(rival.step_ms * predicted_ms) <= best.step_ms * (1 - WORTHWHILE)
+
+    def _repeat(self, pairs: int) -> None:
+        for _ in range(pairs):
+            if not self.trials.room_for(2):
+                return
+            turn = -1 if len(self.proof.base) % 2 else 1  # so that drift favours neither
+            queue = max(self.best.queue(), self.baseline.queue())
+            base, new = self.trials.run([{}, self.best.changes][::turn], queue)[::turn]
+            self.proof.base.append(base)
+            self.proof.new.append(new)
+
+    def _has_room(self) -> bool:
+        """The first candidate runs even if that leaves no room for a proof."""
+        return self.trials.room_for(1 if len(self.attempts) == 1 else 1 + 2 * self._repeats)
+
+    def _warmed(self, first: Result) -> Result:
+        """Later trials find in the page cache what the first one read, and would all seem to gain."""
+        assert first.budget
+        reading = first.budget.part_ms("loader_storage", "read") > _COLD_SHARE * first.budget.step_ms
+        if not reading or "storage.cache" in first.trial.settings or not self.trials.room_for(2 + 2 * FEWEST_REPEATS):
+            return first
+        (again,) = self.trials.run([{}])
+        if (
+            again.budget
+            and again.budget.part_ms("loader_storage", "read") < first.budget.part_ms("loader_storage", "read") / 2
+        ):
+            self._note(
+                "The first trial waited for storage, and later ones found that data in the page cache. If the whole "
+                "data set does not fit there, tune with --data PATH --set storage.cache=cold."
+            )
+        return again if again.step_ms else first
+
+    def _over(self, needed_bytes: float) -> bool:
+        return self.memory_limit is not None and needed_bytes > self.memory_limit
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

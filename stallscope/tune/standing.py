@@ -1,0 +1,77 @@
+"""A config that has been run: what it was, and what the model makes of changes to it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stallscope.analysis.predict import question
+from stallscope.analysis.predict.model import Model
+from stallscope.analysis.predict.scenario import LIKELY, Assumptions, Scenario
+from stallscope.schema import Settings, Value
+
+from .trials import Result
+
+_RANK_STEPS = 240
+_LOADER_FACTS = {
+    "loader.num_workers": ("num_workers", 0),
+    "loader.prefetch_factor": ("prefetch_factor", 2),
+    "loader.persistent_workers": ("persistent_workers", False),
+    "memory.pin": ("pin_memory", False),
+}
+_DEFAULTS: Settings = {"memory.gradient_as_bucket_view": False, "network.compression": "none"}
+
+
+@dataclass(frozen=True)
+class Standing:
+    changes: Settings  # from the baseline
+    result: Result
+
+    @cached_property
+    def model(self) -> Model:
+        assert self.result.budget
+        return Model(self.result.trial, self.result.budget, _RANK_STEPS)
+
+    @property
+    def step_ms(self) -> float:
+        return self.result.entry["step_ms"]
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.result.entry["ranks"] // max(1, len(self.result.entry["hosts"])))
+
+    @cached_property
+    def cores(self) -> int:
+        """That the ranks of the first node may use."""
+        host = self.result.record.get("host")
+        local = [each.get("cpu", {}) for each in self.result.trial.ranks.values() if each.get("host") == host]
+        allowed = len({core for cpu in local for core in cpu.get("affinity", ())}) or 1
+        return max(1, round(min(allowed, local[0].get("quota") or allowed)))
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        return next(iter(self.result.entry["machines"]), {})
+
+    def cost_ms(self, *causes: str) -> float:
+        return sum(self.result.entry["budget_ms"][cause] or 0 for cause in causes)
+
+    def value(self, key: str) -> Value:
+        """What was in force, whether the script or a setting chose it. None where the run does not show it."""
+        if key in _LOADER_FACTS and self.result.loaders:
+            fact, default = _LOADER_FACTS[key]
+            return self.result.loaders[0].get(fact) or default
+        if key == "cpu.threads":
+            return self.model.threads
+        return self.result.trial.settings.get(key, _DEFAULTS.get(key))
+
+    def number(self, key: str, changes: Settings | None = None) -> int:
+        return int((changes or {}).get(key, self.value(key)) or 0)
+
+    def queue(self, changes: Settings | None = None) -> int:
+        return self.number("loader.num_workers", changes) * self.number("loader.prefetch_factor", changes)
+
+    def predicted_ms(self, changes: Settings, assumed: Assumptions = LIKELY) -> float | None:
+        """With these changes on top. None where the model does not cover them."""
+        real = {key: value for key, value in changes.items() if value != self.value(key)}
+        if any(key not in question.COVERED or question.lacking(self.model, real, key) for key in real):
+            return None
+        return self.model.step_ms(Scenario(real), assumed)
