@@ -36,6 +36,8 @@ def fork(job):
                 del os.environ[name]
         if job["how"] == "plain":
             launch.untraced(replace(spec, module=job["module"]))
+        # `trace` forks before torch is loaded, but here after. Two threads then race to rebuild its thread pool.
+        os.register_at_fork(after_in_child=lambda: sys.modules["torch"].set_num_threads(1))
         flags = [f"--set={each}" for each in job["set"]] + ["-m"] * job["module"]
         flags += [f"--{name}={job[name]}" for name in ("out", "steps", "warmup") if job[name]]
         sys.argv = ["stallscope", "trace", *flags, job["script"], *job["args"]]
