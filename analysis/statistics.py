@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,13 +66,21 @@ def significant(changes: Sequence[Change]) -> list[bool | None]:
     return verdicts
 
 
+@cache
 def critical(freedom: int) -> float:
-    from scipy.special import stdtrit  # a quarter of a second, which a run without repeats need not pay
-
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
+    low, high = 0.0, 1000.0
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if p_value(freedom, middle) > 1 - CONFIDENCE else (low, middle)
+    return high
 
 
 def p_value(freedom: int, t: float) -> float:
-    from scipy.special import stdtr
-
-    return float(2 * stdtr(freedom, -abs(t)))
+    """Two-sided. Whole degrees of freedom give a finite sum, which spares every report the import of SciPy."""
+    angle, odd = math.atan(abs(t) / math.sqrt(freedom)), freedom % 2
+    term, total = math.cos(angle) ** odd, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    inside = math.sin(angle) * total
+    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if odd else inside))

@@ -102,7 +102,7 @@ class Trial:
         arrays = {}
         for column, values in zip(table.column_names, table.columns, strict=True):
             if values.type == pa.string():
-                encoded = values.fill_null("").combine_chunks().dictionary_encode()
+                encoded = (values.fill_null("") if values.null_count else values).combine_chunks().dictionary_encode()
                 arrays[column] = encoded.indices.to_numpy()
                 arrays[f"{column}_names"] = np.array(encoded.dictionary.to_pylist())
             elif not values.null_count:
@@ -126,9 +126,8 @@ class Trial:
 
     def note_missing_files(self, table: str, needed_by: Sequence[int]) -> None:
         """Of ranks whose steps are there."""
-        names = {path.name for path in (self.folder.path / table).glob("*")}
         locate = self.folder.rank_record if table == "ranks" else partial(self.folder.table, table)
-        if missing := [rank for rank in needed_by if locate(rank).name not in names]:
+        if missing := [rank for rank in needed_by if not locate(rank).exists()]:
             self.note(f"Files under {table}/ are missing for {ranks_text(missing)}, so some evidence is left out.")
 
     def _read_records(self, paths: list[Path], key: str) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from .synthetic import Job, grid_of, write_run
 
 STALLSCOPE = [sys.executable, "-m", "stallscope"]
 RANKS, STEPS, FAULTY_RANK = 1024, 1000, 682
-# The quickest way that was found to read them all: one data set for each table, with pyarrow's own threads.
+# One data set for each table, with pyarrow's own threads.
 READ = "import sys, pyarrow.dataset as ds; [ds.dataset(folder).to_table() for folder in sys.argv[1:]]"
 
 
@@ -84,7 +85,8 @@ def many_trials(folder: Path, rounds: int) -> Iterator[Result]:
 
 def small(folder: Path, rounds: int) -> Iterator[Result]:
     run = write_run(folder / "small", grid_of(3), steps=55, repeats=3)
-    subprocess.run([*STALLSCOPE, "report", run], check=True, capture_output=True)  # compiles the bytecode
+    compiling = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as pip does when it installs a wheel
+    subprocess.run([*STALLSCOPE, "report", run], check=True, capture_output=True, env=compiling)
     (help_s, _), (report_s, _) = medians(rounds, command(*STALLSCOPE, "--help"), command(*STALLSCOPE, "report", run))
     yield Result("--help: seconds", help_s, 0.3)
     yield Result("9 trials: seconds to the text report", report_s, 1.5)

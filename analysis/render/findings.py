@@ -25,17 +25,18 @@ def advice(finding: Entry) -> list[tuple[str, str]]:
 
 
 def findings(configs: Sequence[Entry], brief: bool) -> list[Block]:
-    """Those behind the baseline's verdict come first. Any other is shown for the config with most at stake."""
+    """Those behind the baseline's verdict come first. Any other is shown for the config with most to gain."""
     groups: dict[str, list[tuple[Entry, Entry]]] = defaultdict(list)
     for config in configs:
         for finding in config["findings"]:
             if finding["kind"] != "setting_without_effect":
                 groups[finding["kind"]].append((config, finding))
 
-    def weight(pair: tuple[Entry, Entry]) -> tuple[bool, float]:
+    def weight(pair: tuple[Entry, Entry]) -> tuple[bool, bool, float, float]:
         config, finding = pair
         behind_verdict = config is configs[0] and finding["cause"] and finding["cause"] == config["verdict"]["cause"]
-        return not behind_verdict, -(finding["at_stake_ms"] or 0)
+        gain = finding.get("predicted_gain_ms")
+        return not behind_verdict, gain is None, -(gain or 0), -(finding["at_stake_ms"] or 0)
 
     ranked = sorted((sorted(group, key=weight) for group in groups.values()), key=lambda group: weight(group[0]))
     timed = [group for group in ranked if group[0][1]["at_stake_ms"]]

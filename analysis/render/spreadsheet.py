@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
 def of_report(report: Entry) -> str:
-    return _written(config_rows(plain(report)))
+    return written(config_rows(plain(report)))
 
 
 def of_comparison(comparison: Entry) -> str:
@@ -27,10 +27,10 @@ def of_comparison(comparison: Entry) -> str:
     base, new = compared["base"], compared["new"]
     rows = [(cause, base["budget_ms"][cause], new["budget_ms"][cause], compared["delta_ms"][cause]) for cause in CAUSES]
     rows.append(("step", base["step_ms"], new["step_ms"], plain(new["step_ms"] - base["step_ms"])))
-    return _written([dict(zip(("cause", "base_ms", "new_ms", "delta_ms"), row, strict=True)) for row in rows])
+    return written([dict(zip(("cause", "base_ms", "new_ms", "delta_ms"), row, strict=True)) for row in rows])
 
 
-def _written(rows: Sequence[Entry]) -> str:
+def written(rows: Sequence[Entry]) -> str:
     heads = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     lines = [heads, *([row.get(head) for head in heads] for row in rows)]

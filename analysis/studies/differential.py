@@ -53,7 +53,7 @@ def _row(sweep: Sweep, check: Check, real: Entry, relieved: Entry) -> Entry:
     elif abs(measured - traced) <= slack:
         agrees, summary = True, "They agree."
     elif interval is None or interval[0] - slack <= traced <= interval[1] + slack:
-        agrees, summary = None, "They differ, but the repeats cannot tell that from noise."
+        agrees, summary = None, "The repeats cannot tell whether they agree."
     else:
         agrees, summary = False, _where_else(check, real, relieved, measured > traced)
     return {

@@ -48,7 +48,7 @@ def _rendered(prediction: dict[str, Any], chosen: Format, output: Path | None) -
     if chosen is Format.json:
         return strict_json.render(prediction)
     if chosen is Format.csv:
-        return spreadsheet._written([row_of(strict_json.plain(prediction))])
+        return spreadsheet.written([row_of(strict_json.plain(prediction))])
     if chosen is Format.html:
         from stallscope.analysis.render import page
 

@@ -1,12 +1,22 @@
 """The one owner of the paths inside a run folder."""
 
+import os
 from dataclasses import dataclass
+from fnmatch import filter as matching
 from pathlib import Path
 from urllib.parse import quote
 
 
 def _rank_name(rank: int) -> str:
     return f"rank-{rank:05d}"
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    """Several times as quick as `Path.glob`, which counts in a run of thousands of folders."""
+    try:
+        return [folder / name for name in sorted(matching(os.listdir(folder), pattern))]
+    except OSError:
+        return []
 
 
 @dataclass(frozen=True)
@@ -23,13 +33,13 @@ class TrialFolder:
         return self.path / name / f"{_rank_name(rank)}.parquet"
 
     def table_files(self, name: str) -> list[Path]:
-        return sorted((self.path / name).glob("[!.]*.parquet"))
+        return _files(self.path / name, "[!.]*.parquet")
 
     def rank_record(self, rank: int) -> Path:
         return self.path / "ranks" / f"{_rank_name(rank)}.json"
 
     def rank_records(self) -> list[Path]:
-        return sorted((self.path / "ranks").glob("rank-*.json"))
+        return _files(self.path / "ranks", "rank-*.json")
 
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"{_rank_name(rank)}.log"
@@ -38,7 +48,7 @@ class TrialFolder:
         return self.path / "profiles" / f"{_rank_name(rank)}.pt.trace.json.gz"
 
     def profiles(self) -> list[Path]:
-        return sorted((self.path / "profiles").glob("rank-*.json.gz"))
+        return _files(self.path / "profiles", "rank-*.json.gz")
 
     def samples(self, host: str) -> Path:
         return self.path / "samples" / f"host-{quote(host, safe='')}.parquet"
@@ -47,7 +57,7 @@ class TrialFolder:
         return self.path / "machines" / f"host-{quote(host, safe='')}.json"
 
     def machines(self) -> list[Path]:
-        return sorted((self.path / "machines").glob("host-*.json"))
+        return _files(self.path / "machines", "host-*.json")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The tables of a trial as Parquet files."""
 
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -52,7 +53,7 @@ def read_tables(paths: Sequence[Path], table: str, columns: Sequence[str] | None
 
     def read(path: Path) -> pa.Table | None:
         try:
-            with pq.ParquetFile(path) as file:
+            with pa.OSFile(os.fspath(path)) as source, pq.ParquetFile(source, pre_buffer=False) as file:
                 if not _REQUIRED[table].issubset(file.schema.names):
                     return None
                 found = file.read(names, use_threads=False)
