@@ -21,6 +21,7 @@ import pandas as pd
 
 from benchmarks import loader_job
 from benchmarks.launch import run_job
+from stallscope.analysis import statistics
 from stallscope.analysis.budget import budget_of
 from stallscope.analysis.render.figures import assignments
 from stallscope.analysis.trial import load_run
@@ -91,13 +92,12 @@ def plan_of(job: Job, configs: list[Settings], repeats: int, steps: int = STEPS)
     return make_plan(SCRIPT, shaped, args=job.args.split(), steps=steps, repeats=repeats)
 
 
-def measure(job: Job, plan: Plan, out: Path) -> list[tuple[float, Settings]]:
-    """Each config's mean step, in the plan's order."""
+def measure(job: Job, plan: Plan, out: Path) -> list[tuple[list[float], Settings]]:
+    """Each config's steps over its repeats, in the plan's order."""
     execute(job, plan, out)
     steps = [(trial.record["config"], budget.step_ms) for trial in load_run(out).trials if (budget := budget_of(trial))]
     return [
-        (fmean(step_ms for owner, step_ms in steps if owner == config["id"]), config["settings"])
-        for config in plan.configs
+        ([step_ms for owner, step_ms in steps if owner == config["id"]], config["settings"]) for config in plan.configs
     ]
 
 
@@ -119,13 +119,11 @@ def score(job: Job, folder: Path) -> dict[str, Any]:
     row = {"job": job.name, "tune's choice": assignments(tuned["settings"]) or "no change", "trials": tuned["trials"]}
     if job.well_configured:
         return row | {"met": tuned["outcome"] == "no change"}
-    finalists = [
-        settings for _, settings in sorted(measure(job, grid, folder / "grid"), key=lambda x: x[0])[:FINALISTS]
-    ]
-    (chosen_ms, _), *rivals = measure(
-        job, plan_of(job, [tuned["settings"], *finalists], FINAL_REPEATS, FINAL_STEPS), folder / "final"
-    )
-    best_ms, best = min(rivals, key=lambda rival: rival[0])
+    ranked = sorted(measure(job, grid, folder / "grid"), key=lambda each: fmean(each[0]))
+    entrants = [tuned["settings"], *(settings for _, settings in ranked[:FINALISTS])]
+    (chosen, _), *rivals = measure(job, plan_of(job, entrants, FINAL_REPEATS, FINAL_STEPS), folder / "final")
+    fastest, best = min(rivals, key=lambda rival: fmean(rival[0]))
+    chosen_ms, best_ms, behind = fmean(chosen), fmean(fastest), statistics.change(fastest, chosen)
     return row | {
         "grid's best": assignments({key: best[key] for key in GRID if key in best}).replace("loader.", ""),
         "grid trials": len(grid.trials),
@@ -133,6 +131,7 @@ def score(job: Job, folder: Path) -> dict[str, Any]:
         "tuned ms": chosen_ms,
         "best ms": best_ms,
         "behind %": 100 * (chosen_ms / best_ms - 1),
+        "95% interval": f"{behind.low - 1:+.0%} to {behind.high - 1:+.0%}",
         "met": chosen_ms <= 1.05 * best_ms and 4 * tuned["trials"] <= len(grid.trials),
     }
 

@@ -30,7 +30,8 @@ def core_pools(recording: Recording, cast: Cast, affinity: Value) -> tuple[list[
                 cores = frozenset(sorted(allowed)[local * each : (local + 1) * each])
             groups[node.machine, records[source].get("cpu", {}).get("quota")].append((rank, source, cores))
             rank += 1
-    pools, sizes = [0] * rank, []
+    pools = [0] * rank
+    sizes: list[float] = []
     for (machine, quota), members in groups.items():
         shared = _whole_quota(recording, quota, {source for _, source, _ in members}) / len(members)
         overlapping = _overlapping(members)

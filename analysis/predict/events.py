@@ -6,8 +6,11 @@ A thread is a generator. It asks a clock, a counter or the cores to wake it late
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import count
+from typing import NewType
 
-Thread = Iterator[None]
+Asleep = NewType("Asleep", object)  # what a thread yields, once it has asked to be woken
+Thread = Iterator[Asleep]
+_ASLEEP = Asleep(None)
 
 
 class Clock:
@@ -20,8 +23,9 @@ class Clock:
     def wake(self, thread: Thread, after: float = 0.0) -> None:
         heappush(self._due, (self.now + after, next(self._order), thread))
 
-    def sleep(self, span: float) -> None:
+    def sleep(self, span: float) -> Asleep:
         heappush(self._due, (self.now + span, next(self._order), self.running))
+        return _ASLEEP
 
     def run(self) -> None:
         """Until every thread has ended, or waits for something that will not come."""
@@ -39,11 +43,11 @@ class Counter:
         self._clock = clock
         self._waiting: dict[int, list[Thread]] = {}
 
-    def reach(self, value: int) -> None:
+    def reach(self, value: int) -> Asleep:
         if self.value >= value:
-            self._clock.sleep(0)
-        else:
-            self._waiting.setdefault(value, []).append(self._clock.running)
+            return self._clock.sleep(0)
+        self._waiting.setdefault(value, []).append(self._clock.running)
+        return _ASLEEP
 
     def add(self) -> None:
         self.value += 1
@@ -61,13 +65,14 @@ class Cores:
         self._tasks: list[tuple[float, int, float, Thread]] = []
         self._order = count()
 
-    def use(self, work: float, threads: float = 1) -> None:
+    def use(self, work: float, threads: float = 1) -> Asleep:
         """Wake the running thread once `threads` threads have each had `work` of CPU time."""
         clock = self._clock
         self._served += (clock.now - self._updated) * self._speed
         heappush(self._tasks, (self._served + work, next(self._order), threads, clock.running))
         self._runnable += threads
         self._plan()
+        return _ASLEEP
 
     def _plan(self) -> None:
         clock = self._clock
@@ -81,16 +86,16 @@ class Cores:
     def __iter__(self) -> "Cores":
         return self
 
-    def __next__(self) -> None:
+    def __next__(self) -> Asleep:
         """The clock wakes the cores like a thread, when a task was due to end. A newer plan makes that void."""
         clock = self._clock
-        if clock.now != self._next_end:
-            return
-        self._next_end = -1.0
-        self._served, _, threads, clock.running = heappop(self._tasks)
-        self._runnable -= threads
-        self._plan()
-        next(clock.running, None)
+        if clock.now == self._next_end:
+            self._next_end = -1.0
+            self._served, _, threads, clock.running = heappop(self._tasks)
+            self._runnable -= threads
+            self._plan()
+            next(clock.running, None)
+        return _ASLEEP
 
 
 class Disk:
@@ -99,8 +104,8 @@ class Disk:
     def __init__(self, clock: Clock, credit: float) -> None:
         self._clock, self._credit, self._free_at = clock, credit, 0.0
 
-    def read(self, service: float, latency: float) -> None:
+    def read(self, service: float, latency: float) -> Asleep:
         """`latency` is the least that it takes, and readers wait that out side by side."""
         clock = self._clock
         self._free_at = max(self._free_at, clock.now - self._credit) + service
-        clock.sleep(max(latency, self._free_at - clock.now))
+        return clock.sleep(max(latency, self._free_at - clock.now))

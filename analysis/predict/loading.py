@@ -88,5 +88,5 @@ def batches_of(own: dict[str, np.ndarray], disk: DiskFit, share: float, workers:
     opens = np.zeros(counts.sum(), bool)
     opens[(np.cumsum(counts) - counts)[(own["epochs"] > 0) & (counts > 0)]] = True
     batches = list(map(Batch._make, zip(*columns, opens.tolist(), strict=True)))
-    ahead = range(workers.number * workers.prefetch if batches else 0)
+    ahead = range(min(workers.number * workers.prefetch, 2 * len(batches)))
     return batches + [batches[index % len(batches)]._replace(opens_epoch=False) for index in ahead]

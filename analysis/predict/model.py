@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from stallscope.schema import Settings
-from stallscope.settings.kinds import cache_fraction
 
 from ..budget import Budget
 from ..trial import Trial
 from .cast import Cast, cast_of, recorded_hosts
+from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools
 from .link import link_of
 from .loading import batches_of, worker_costs, workers_of
 from .network import collectives
-from .recording import COMPUTE, INPUT, PYTHON, WAITS, recording_of
+from .recording import COMPUTE, recording_of
 from .replay import Pipeline, Rank, Step, replay
 from .scenario import LIKELY, Assumptions, Scenario
 from .storage import DiskFit, fit_disk
@@ -25,7 +25,6 @@ _MOST_WARMUP = 5
 _CLOSE = 0.01  # of the step
 _LINK_ROUNDS = 2
 _FEWEST_STEPS = 3
-_READ_MS_PER_BYTE = 1e-6  # a guess at the kernel's CPU time for a read that misses the page cache
 AS_RECORDED = Scenario()
 
 
@@ -72,13 +71,6 @@ class Model:
             return f"the replay misses the recorded step by {self.replay_error:+.0%}: the model lacks part of this job"
         return None
 
-    @cached_property
-    def cached_fraction(self) -> float:
-        trial = self.recording.trial
-        if shares := [share for share in (trial.record.get("cached_fraction") or {}).values() if share is not None]:
-            return min(shares)
-        return cache_fraction(str(trial.settings.get("storage.cache") or "cold"))
-
     def shape(self, settings: Settings) -> tuple[int, int] | None:
         """Nodes and ranks on each, or None where that is as recorded."""
         hosts = recorded_hosts(self.recording)
@@ -124,7 +116,7 @@ class Model:
         Returns the replayed step.
         """
         missing = self.recorded_ms - alone.step_ms
-        waited, worked = _starvation(self.recording.series, self.recording.on_gpu)
+        waited, worked = starvation(self.recording.series, self.recording.on_gpu)
         seen = waited.sum(axis=1) / np.maximum(worked.sum(axis=1), 1e-9)
         shares = {rank: 1 - own / seen[rank] for rank, own in alone.starved.items() if seen[rank] > own + 0.02}
         if missing < _CLOSE * self.recorded_ms or not shares:
@@ -155,7 +147,8 @@ class Model:
         """A few steps go ahead of the measured ones, as in a trial, so that the queues start as they did."""
         recording, settings, contended = self.recording, scenario.settings, "runq" not in scenario.without
         order = np.concatenate((np.arange(warmup), np.arange(len(cast.steps))))
-        series = {name: values[:, order] for name, values in self._changed(cast, scenario, assumed).items()}
+        times = changed(recording, cast, scenario, assumed, self._outsiders)
+        series = {name: values[:, order] for name, values in times.items()}
         if "epochs" in series:
             series["epochs"][:, :warmup] = 0
         if len(cast.steps) == len(recording.budget.lengths):
@@ -185,51 +178,6 @@ class Model:
         sizes = sizes if contended else [UNLIMITED] * len(sizes)
         return Pipeline(ranks, sizes, [disk.credit for disk in disks], network.traffic, network.buckets)
 
-    def _changed(self, cast: Cast, scenario: Scenario, assumed: Assumptions) -> dict[str, np.ndarray]:
-        """The cast's times under the scenario. All fixed waits are joined in `waits`, and host code in `python`."""
-        without, series = set(scenario.without), dict(cast.series)
-        if scenario.settings.get("loader.data") == "synthetic":
-            without |= set(INPUT)
-        self._change_cache(series, scenario, assumed)
-        self._change_compute(series, cast, without)
-        for name, part in (("fetch_cpu", "preprocess"), ("fetch_blocked", "input_other")):
-            if name in series and part in without:
-                series[name] = series[name] * 0
-        nothing = np.zeros_like(series["forward"])
-        waits = (*WAITS, *INPUT, *(("runq",) if self.recording.on_gpu else ()))
-        series["waits"] = sum((series[part] for part in waits if part in series and part not in without), nothing)
-        series["python"] = sum((series[part] for part in PYTHON if part not in without), nothing)
-        if self._outsiders and "runq" not in without:
-            shares = [[self._outsiders.get(source, 0)] for node in cast.nodes for source in node.sources]
-            waited, worked = _starvation(cast.series, self.recording.on_gpu)
-            slowdown = 1 + np.array(shares) * waited / np.maximum(worked, 1e-9)
-            slowed = ("fetch_cpu", *(() if self.recording.on_gpu else (*COMPUTE, "python")))
-            series |= {name: series[name] * slowdown for name in slowed if name in series}
-        return series
-
-    def _change_cache(self, series: dict[str, np.ndarray], scenario: Scenario, assumed: Assumptions) -> None:
-        reads = 1.0
-        if "storage.cache" in scenario.settings:
-            reads = (1 - cache_fraction(str(scenario.settings["storage.cache"]))) / max(1 - self.cached_fraction, 0.01)
-        if "read" in series:
-            series["read"] = series["read"] * reads
-        if "loader_storage" in scenario.without or scenario.settings.get("loader.data") == "synthetic":
-            reads = 0
-        if "fetch_bytes" in series and reads != 1:
-            in_kernel = np.minimum(
-                series["fetch_bytes"] * _READ_MS_PER_BYTE * assumed.guessed_costs, series["fetch_cpu"] * 0.7
-            )
-            series["fetch_cpu"] = series["fetch_cpu"] + in_kernel * (reads - 1)
-            series |= {name: series[name] * reads for name in ("fetch_bytes", "fetch_storage")}
-
-    def _change_compute(self, series: dict[str, np.ndarray], cast: Cast, without: set[str]) -> None:
-        if "compute" in without or "straggler" in without:
-            recorded = np.sum([self.recording.series[name][:, cast.steps] for name in COMPUTE], axis=0)
-            own = np.maximum(sum(series[name] for name in COMPUTE), 1e-9)
-            peers = np.minimum(np.quantile(recorded, 0.5, axis=0, method="lower") / own, 1)
-            kept = peers * ("compute" not in without) + (1 - peers) * ("straggler" not in without)
-            series |= {name: series[name] * kept for name in COMPUTE}
-
     def _disk(self, host: str, outlook: int) -> DiskFit:
         if (host, outlook) not in self._disks:
             ranks = self.recording.budget.grid.ranks[recorded_hosts(self.recording)[host]].tolist()
@@ -241,12 +189,3 @@ class Model:
         """Workers fill their queue while the first steps are slow."""
         warmup_ms = (self.recording.records[0].get("startup_ns", {}).get("warmup") or 0) / 1e6
         return max(0.0, warmup_ms - int(self.recording.budget.grid.steps[0]) * self.recorded_ms)
-
-
-def _starvation(series: dict[str, np.ndarray], on_gpu: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Run-queue delay and CPU time of the threads that the model puts on cores."""
-    nothing = np.zeros_like(series["forward"])
-    waited, worked = series.get("fetch_runq", nothing), series.get("fetch_cpu", nothing)
-    if on_gpu:
-        return waited, worked
-    return waited + series["runq"], sum((series[name] for name in (*COMPUTE, *PYTHON)), worked)

@@ -69,7 +69,7 @@ def lacking(model: Model, settings: Settings, key: str) -> str | None:
 
 
 def _lacking_storage(model: Model, wanted: float) -> str | None:
-    if wanted < 1 and (not model.recording.mean("fetch_storage", "read") or model.cached_fraction > 0.95):
+    if wanted < 1 and (not model.recording.mean("fetch_storage", "read") or model.recording.cached_fraction > 0.95):
         return (
             "the run read its data from the page cache, so it shows nothing of the disk. "
             "Record it with --data PATH --set storage.cache=cold"
@@ -130,8 +130,8 @@ def extrapolations(model: Model, settings: Settings) -> Iterator[str]:
         yield "The run does not show whether the disk serves more readers any faster. The interval covers both."
     if workers > max(1, recording.workers) and recording.mean("fetch_blocked") > 0.05 * model.recorded_ms:
         yield "What the loader waits for is taken to serve more workers just as quickly."
-    if "storage.cache" in settings and cache_fraction(str(settings["storage.cache"])) < model.cached_fraction:
-        yield f"The disk is measured on the {1 - model.cached_fraction:.0%} of the data that was not cached."
+    if "storage.cache" in settings and cache_fraction(str(settings["storage.cache"])) < model.recording.cached_fraction:
+        yield f"The disk is measured on the {1 - model.recording.cached_fraction:.0%} of the data that was not cached."
     if "network.compression" in settings and (settings["network.compression"] != "none") != link.halved:
         yield "The cost of casting gradients is a typical value."
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stallscope.schema.tables import NO_BATCH
+from stallscope.settings.kinds import cache_fraction
 
 from ..budget import Budget
 from ..grid import NS_PER_MS
@@ -46,6 +47,14 @@ class Recording:
     @cached_property
     def batch_bytes(self) -> float:
         return float(self.rows["batch_bytes"].max()) if self.rows else 0
+
+    @cached_property
+    def cached_fraction(self) -> float:
+        if shares := [
+            share for share in (self.trial.record.get("cached_fraction") or {}).values() if share is not None
+        ]:
+            return min(shares)
+        return cache_fraction(str(self.trial.settings.get("storage.cache") or "cold"))
 
     def mean(self, *names: str) -> float:
         return sum(float(self.series[name].mean()) for name in names if name in self.series)
@@ -119,7 +128,7 @@ def _loader_series(
     series["fetch_runq"] = grid.total(making, rows["fetch_runq_ns"]) / NS_PER_MS
     series["fetch_bytes"] = grid.total(making, rows["read_bytes"])
     series["batches"] = grid.total(cells, real)
-    series["epochs"] = grid.total(cells, rows["first"] & np.append(False, ~real[:-1]))
+    series["epochs"] = grid.total(cells, rows["first"] & np.append(False, ~real[:-1]) & (rows["step"] > 0))
     if on_gpu:  # what the GPU did not feel of a wait is the least that its backlog was
         hidden = np.maximum(grid.total(everywhere, rows["wait_ns"]) / NS_PER_MS - budget.recorded["data"] * share, 0)
         series["backlog"] = np.maximum(hidden, np.median(hidden, axis=1, keepdims=True))

@@ -34,7 +34,7 @@ def fit_disk(recording: Recording, ranks: list[int], outlook: int) -> DiskFit:
     elapsed = float(budget.lengths.sum())
     quickest = np.quantile(blocked / np.maximum(read, 1), 0.1)
     limited = read.all() and quickest < _BURSTY * blocked.sum() / read.sum()
-    spans = sum(rows[f"fetch_{kind}_ns"][reading] for kind in ("cpu", "runq", "storage", "blocked")) / NS_PER_MS
+    spans = blocked + sum(rows[f"fetch_{kind}_ns"][reading] for kind in ("cpu", "runq", "blocked")) / NS_PER_MS
     starts = (rows["fetch_start_ns"][reading] - rows["fetch_start_ns"][reading].min()) / NS_PER_MS
     busy = _busy_ms(starts, spans, blocked / spans)
     # Only a disk that held the steps back shows its limit.

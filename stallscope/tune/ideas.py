@@ -68,13 +68,15 @@ def _loader_options(start: Standing) -> Iterator[Settings]:
         yield {WORKERS: workers}
         if workers and restarts:
             yield {WORKERS: workers, PERSISTENT: True}
-    if start.number(WORKERS):
-        yield from ({PREFETCH: depth} for depth in (2, 4, 8) if depth > start.number(PREFETCH))
+    for depth in (2, 4, 8):
+        if start.number(WORKERS) and depth > start.number(PREFETCH):
+            yield {PREFETCH: depth}
 
 
 def _network_options(start: Standing) -> Iterator[Settings]:
     if start.cost_ms("network") >= WORTHWHILE * start.step_ms:
-        yield from ({"network.bucket_size": size} for size in ("1MiB", "5MiB", "25MiB", "100MiB"))
+        for size in ("1MiB", "5MiB", "25MiB", "100MiB"):
+            yield {"network.bucket_size": size}
         yield {"network.compression": "fp16"}
 
 

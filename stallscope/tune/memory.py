@@ -29,8 +29,8 @@ def expected_bytes(start: Standing, changes: Settings, seen: Sequence[Standing])
 
 
 def overflows_shm(start: Standing, changes: Settings) -> bool:
-    size = start.machine.get("shm_bytes")
-    return bool(size) and _queued_bytes(start, changes) > max(_USABLE_SHM * size, _queued_bytes(start, {}))
+    size = start.machine.get("shm_bytes") or 0
+    return size > 0 and _queued_bytes(start, changes) > max(_USABLE_SHM * size, _queued_bytes(start, {}))
 
 
 def _queued_bytes(start: Standing, changes: Settings) -> float:

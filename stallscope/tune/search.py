@@ -6,6 +6,7 @@ from math import sqrt
 
 from stallscope.analysis import statistics, wording
 from stallscope.analysis.render.figures import assignments
+from stallscope.errors import InputError
 from stallscope.orchestrator.progress import say
 from stallscope.schema import Settings
 from stallscope.settings import lookup
@@ -125,6 +126,10 @@ class Search:
         return not reason
 
     def obstacle(self, start: Standing, changes: Settings) -> str | None:
+        try:
+            self.trials.settings(self.from_baseline(start, changes))
+        except InputError as conflict:
+            return str(conflict)
         for key in self.from_baseline(start, changes).keys() & changes.keys():
             if key in self._kept:
                 return f"--keep holds {key}"

@@ -1,0 +1,71 @@
+"""What a scenario does to the recorded times of the simulated ranks."""
+
+import numpy as np
+
+from stallscope.settings.kinds import cache_fraction
+
+from .cast import Cast
+from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
+from .scenario import Assumptions, Scenario
+
+Series = dict[str, np.ndarray]
+_READ_MS_PER_BYTE = 1e-6  # a guess at the kernel's CPU time for a read that misses the page cache
+_MOST_IN_KERNEL = 0.7  # of a batch's CPU time
+
+
+def changed(
+    recording: Recording, cast: Cast, scenario: Scenario, assumed: Assumptions, outsiders: dict[int, float]
+) -> Series:
+    """All fixed waits are joined in `waits`, and host code in `python`."""
+    without, series = set(scenario.without), dict(cast.series)
+    if scenario.settings.get("loader.data") == "synthetic":
+        without |= set(INPUT)
+    reads = 1.0
+    if "storage.cache" in scenario.settings:
+        reads = (1 - cache_fraction(str(scenario.settings["storage.cache"]))) / max(1 - recording.cached_fraction, 0.01)
+    if "read" in series:
+        series["read"] = series["read"] * reads
+    series |= _with_reads(series, reads * ("loader_storage" not in without), assumed)
+    series |= _compute_without(recording, cast, without)
+    for name, part in (("fetch_cpu", "preprocess"), ("fetch_blocked", "input_other")):
+        if name in series and part in without:
+            series[name] = series[name] * 0
+    nothing = np.zeros_like(series["forward"])
+    waits = (*WAITS, *INPUT, *(("runq",) if recording.on_gpu else ()))
+    series["waits"] = sum((series[part] for part in waits if part in series and part not in without), nothing)
+    series["python"] = sum((series[part] for part in PYTHON if part not in without), nothing)
+    if outsiders and "runq" not in without:
+        shares = [[outsiders.get(source, 0)] for node in cast.nodes for source in node.sources]
+        waited, worked = starvation(cast.series, recording.on_gpu)
+        slowdown = 1 + np.array(shares) * waited / np.maximum(worked, 1e-9)
+        slowed = ("fetch_cpu", *(() if recording.on_gpu else (*COMPUTE, "python")))
+        series |= {name: series[name] * slowdown for name in slowed if name in series}
+    return series
+
+
+def _with_reads(series: Series, reads: float, assumed: Assumptions) -> Series:
+    """`reads` is how much the loader reads from storage, over what it did."""
+    if "fetch_bytes" not in series or reads == 1:
+        return {}
+    in_kernel = series["fetch_bytes"] * _READ_MS_PER_BYTE * assumed.guessed_costs
+    cpu = series["fetch_cpu"] + np.minimum(in_kernel, series["fetch_cpu"] * _MOST_IN_KERNEL) * (reads - 1)
+    return {"fetch_cpu": cpu, **{name: series[name] * reads for name in ("fetch_bytes", "fetch_storage")}}
+
+
+def _compute_without(recording: Recording, cast: Cast, without: set[str]) -> Series:
+    if without.isdisjoint(("compute", "straggler")):
+        return {}
+    recorded = np.sum([recording.series[name][:, cast.steps] for name in COMPUTE], axis=0)
+    own = np.maximum(sum(cast.series[name] for name in COMPUTE), 1e-9)
+    peers = np.minimum(np.quantile(recorded, 0.5, axis=0, method="lower") / own, 1)
+    kept = peers * ("compute" not in without) + (1 - peers) * ("straggler" not in without)
+    return {name: cast.series[name] * kept for name in COMPUTE}
+
+
+def starvation(series: dict[str, np.ndarray], on_gpu: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Run-queue delay and CPU time of the threads that the model puts on cores."""
+    nothing = np.zeros_like(series["forward"])
+    waited, worked = series.get("fetch_runq", nothing), series.get("fetch_cpu", nothing)
+    if on_gpu:
+        return waited, worked
+    return waited + series["runq"], sum((series[name] for name in (*COMPUTE, *PYTHON)), worked)
