@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from stallscope.errors import InputError
-from stallscope.schema import FORMAT
+from stallscope.schema import CAUSES, FORMAT
 
 from . import statistics
 from .budget import budget_of
 from .configs import config_entry, usable
-from .difference import change_between, difference
+from .difference import basis, change_between, costs, difference
 from .trial import load_run
 from .trial_report import Entry, trial_entry
 
@@ -35,14 +37,29 @@ def compare_runs(
 ) -> Entry:
     """Without a config's id, a run stands for its baseline."""
     before, after = _side(Path(base), base_config, "--base-config"), _side(Path(new), new_config, "--new-config")
-    change = change_between(before.config, after.config, before.trials, after.trials)
     return {
         "format": FORMAT,
-        **difference(before.config, after.config, change, statistics.significant([change])[0]),
+        **judged(before.config, after.config, before.trials, after.trials),
         "base": {"path": str(base), **before.config},
         "new": {"path": str(new), **after.config},
         "warnings": [*before.warnings, *after.warnings, *_unlike(before, after)],
     }
+
+
+def judged(base: Entry, new: Entry, base_trials: list[Entry], new_trials: list[Entry]) -> Entry:
+    """The difference between two configs. It is significant if the steps show it, or else if the causes do."""
+    change = change_between(base, new, base_trials, new_trials)
+    (significant,) = statistics.significant([change])
+    per = basis(base, new)
+    if significant is False and statistics.shifted_by_cause(_causes(base_trials, per), _causes(new_trials, per)):
+        entry = difference(base, new, change, True)
+        return entry | {"summary": entry["summary"] + " The steps are noisy, but the change by cause is steady."}
+    return difference(base, new, change, significant)
+
+
+def _causes(trials: list[Entry], per: str) -> np.ndarray:
+    shares = [[(trial["budget_ms"][cause] or 0) / trial["step_ms"] for cause in CAUSES] for trial in trials]
+    return np.array(shares) * np.array(costs(trials, per))[:, None]
 
 
 def fails_gate(comparison: Entry, allowed_slowdown: float) -> bool:

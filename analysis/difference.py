@@ -39,9 +39,8 @@ def changed_settings(base: Entry, new: Entry) -> tuple[Settings, Settings]:
     for key in base["settings"] | new["settings"]:
         if base["settings"].get(key) != new["settings"].get(key):
             before, after = (each["effective"].get(key, {"applied": None})["applied"] for each in (base, new))
-            (void if after is False or (before is False and key in _OFF_WHEN_VOID) else real)[key] = new[
-                "settings"
-            ].get(key)
+            reached_nothing = after is False or (before is False and key in _OFF_WHEN_VOID)
+            (void if reached_nothing else real)[key] = new["settings"].get(key)
     return real, void
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 CONFIDENCE = 0.95
 SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however steady the repeats of each
+_CAUSE_P, _CAUSE_EFFECT = 0.02, 0.08  # stricter than for the step, since there are several causes to try
 _MOST_BORROWED = 4  # degrees of freedom
 
 
@@ -67,6 +68,18 @@ def significant(changes: Sequence[Change]) -> list[bool | None]:
 
 
 @cache
+def shifted_by_cause(base: np.ndarray, new: np.ndarray) -> bool:
+    """Whether the causes show a change that noise in other causes hides in their sum. Rows are trials, columns causes.
+
+    The causes that changed beyond their own noise must add up to much, and the sum must have moved with them.
+    """
+    freedom, moved = len(base) + len(new) - 2, new.mean(axis=0) - base.mean(axis=0)
+    squares = sum(((side - side.mean(axis=0)) ** 2).sum(axis=0) for side in (base, new))
+    errors = np.sqrt(squares / freedom * (1 / len(base) + 1 / len(new))) + 1e-12
+    steady = sum(each for each, error in zip(moved, errors, strict=True) if p_value(freedom, each / error) < _CAUSE_P)
+    return bool(abs(steady) >= _CAUSE_EFFECT * base.sum(axis=1).mean() and moved.sum() / steady >= 0.5)
+
+
 def critical(freedom: int) -> float:
     low, high = 0.0, 1000.0
     while high - low > 1e-12:

@@ -12,9 +12,8 @@ from statistics import fmean, stdev
 
 from benchmarks.accuracy.impose import JOB, data_for
 from benchmarks.launch import run_job
-from stallscope.analysis import statistics
+from stallscope.analysis.compare import judged
 from stallscope.analysis.configs import config_entry
-from stallscope.analysis.difference import change_between
 from stallscope.analysis.report import build_report
 from stallscope.analysis.trial_report import Entry
 from stallscope.orchestrator.sweepkeys import DEFAULT_REPEATS as REPEATS
@@ -45,7 +44,7 @@ def record(folder: Path) -> None:
 
 def called_significant(base: list[Entry], new: list[Entry]) -> bool:
     configs = [config_entry({"id": "c00", "settings": {}}, trials) for trials in (base, new)]
-    return bool(statistics.significant([change_between(*configs, base, new)])[0])
+    return judged(*configs, base, new)["significant"]
 
 
 def score(folder: Path) -> dict[str, bool]:

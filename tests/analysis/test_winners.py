@@ -58,3 +58,10 @@ def test_unlike_machines_draw_a_warning(tmp_path):
         write_json(path, read_json(path) | {"logical_cores": 8})
     assert not any("are unlike" in warning for warning in compare_runs(base, same)["warnings"])
     assert "The runs are unlike: the number of cores was 64 and is 8." in compare_runs(base, other)["warnings"]
+
+
+def test_a_steady_cause_shows_through_a_noisy_one_unless_it_only_moved_there():
+    base = np.array([[50, 0.1, 2], [51, 0.2, 12], [49, 0.1, 3]])  # compute, host, contention
+    assert statistics.shifted_by_cause(base, np.array([[50, 10.1, 3], [49, 10.2, 14], [51, 10.0, 2]]))
+    assert not statistics.shifted_by_cause(base, base[::-1] * 1.01)
+    assert not statistics.shifted_by_cause(base, np.array([[30, 0.1, 10], [31, 0.1, 45], [30, 0.2, 15]]))
