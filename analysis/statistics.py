@@ -67,7 +67,6 @@ def significant(changes: Sequence[Change]) -> list[bool | None]:
     return verdicts
 
 
-@cache
 def shifted_by_cause(base: np.ndarray, new: np.ndarray) -> bool:
     """Whether the causes show a change that noise in other causes hides in their sum. Rows are trials, columns causes.
 
@@ -80,6 +79,7 @@ def shifted_by_cause(base: np.ndarray, new: np.ndarray) -> bool:
     return bool(abs(steady) >= _CAUSE_EFFECT * base.sum(axis=1).mean() and moved.sum() / steady >= 0.5)
 
 
+@cache
 def critical(freedom: int) -> float:
     low, high = 0.0, 1000.0
     while high - low > 1e-12:
