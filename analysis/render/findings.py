@@ -12,6 +12,7 @@ from .blocks import Block, Card, Table, Text
 _LOG_LINES = 12
 _MOST_CARDS = 6
 _MOST_NOTES = 12
+_ACRONYMS = ("cpu", "gpu", "cuda", "nccl", "ddp", "h2d")
 
 
 def advice(finding: Entry) -> list[tuple[str, str]]:
@@ -63,9 +64,12 @@ def _card(group: list[tuple[Entry, Entry]], name_configs: bool) -> Card:
     if name_configs:
         others = sorted({other["id"] for other, _ in group} - {config["id"]})
         lines.append(("Config", config["id"] + (f"; also in {figures.listed(others)}" if others else "")))
-    return Card(
-        Text(finding["kind"].replace("_", " ").capitalize(), "strong", finding["cause"]), lines, ", ".join(aside)
-    )
+    return Card(Text(_title(finding["kind"]), "strong", finding["cause"]), lines, ", ".join(aside))
+
+
+def _title(kind: str) -> str:
+    words = " ".join(word.upper() if word in _ACRONYMS else word for word in kind.split("_"))
+    return words[0].upper() + words[1:]
 
 
 def effects_of_settings(configs: Sequence[Entry], brief: bool) -> list[Block]:

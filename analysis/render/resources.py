@@ -68,7 +68,7 @@ def gpus(configs: Sequence[Entry], brief: bool) -> list[Block]:
     per = "Over the whole trace" if columns[0][1]["per"] == "trace" else "Per step"
     transports = sorted({transport for _, gpu in columns for transport in gpu["transports"]})
     text = f"{names}. {per}, as the mean over ranks." + (f" NCCL used {', '.join(transports)}." if transports else "")
-    heads: list[str | Text] = ["", *(name if len(columns) > 1 else "" for name, _ in columns)]
+    heads: list[str | Text] = ["on the GPU", *(name for name, _ in columns)]
     return [Text(text), Table(heads, "l" + "r" * len(columns), rows)] if rows else []
 
 
@@ -85,7 +85,7 @@ def _gpu_lines(gpu: Entry) -> dict[str, str]:
             _tally(copies) + (f", {wording.size(copies['bytes'])}" if copies["bytes"] else "") + speed
         )
     lines |= {f"syncs, {kind}": _tally(syncs) for kind, syncs in gpu["syncs"].items()}
-    sizes = {"context_bytes": "context", "reserved_bytes": "reserved", "memory_bytes": "on the GPU"}
+    sizes = {"context_bytes": "context", "reserved_bytes": "reserved", "memory_bytes": "capacity"}
     return lines | {f"memory, {label}": wording.size(gpu[key]) for key, label in sizes.items() if gpu[key]}
 
 

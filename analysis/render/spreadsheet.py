@@ -33,7 +33,7 @@ def of_comparison(comparison: Entry) -> str:
 def written(rows: Sequence[Entry]) -> str:
     heads = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
-    lines = [heads, *([row.get(head) for head in heads] for row in rows)]
+    lines: list[list[Any]] = [heads, *([row.get(head) for head in heads] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in line] for line in lines)
     return text.getvalue()
 

@@ -55,11 +55,16 @@ def _heat_map(closeup: Closeup) -> Iterator[Figure]:
         caption,
         [trace, *_missing_rows(closeup, band)],
         90 + min(max(18 * len(ranks), 70), 380),
-        xaxis=axis("step", showgrid=False, zeroline=False),
+        xaxis=_step_axis(closeup),
         yaxis=axis("rank", autorange="reversed", showgrid=False, zeroline=False, **ticks),
         annotations=list(_pointer(closeup)) if band > 1 else [],
         showlegend=False,
     )
+
+
+def _step_axis(closeup: Closeup) -> Figure:
+    whole_numbers = {"dtick": 1} if np.ptp(closeup.first_steps) < 12 else {}
+    return axis("step", showgrid=False, zeroline=False, **whole_numbers)
 
 
 def _pointer(closeup: Closeup) -> Iterator[Figure]:
@@ -100,7 +105,7 @@ def _steps(closeup: Closeup) -> Figure:
     ]
     band = int(np.diff(steps).min()) if len(steps) > 1 else 1
     caption = "Each step's budget." if band == 1 else f"The steps' budgets. Each bar is the mean of {band} steps."
-    xaxis = axis("step", showgrid=False, **({"dtick": 1} if len(steps) < 10 else {}))
+    xaxis = _step_axis(closeup)
     return figure(
         caption, traces, 260, barmode="relative", bargap=0.1 * (len(steps) < 100), xaxis=xaxis, yaxis=axis("ms")
     )

@@ -1,5 +1,7 @@
 """A chart for each of a sweep's studies."""
 
+from collections.abc import Callable
+
 from ... import wording
 from ...trial_report import Entry
 from .. import figures
@@ -24,6 +26,7 @@ from .figure import (
 
 
 def panels(report: Entry) -> dict[str, Panel]:
+    draw: dict[str, Callable[..., Panel]]
     draw = {"effects": _effects, "scaling": _scaling, "loaders": _loaders, "differential": _differential}
     return {name: draw[name](study) for name, study in report["studies"].items() if study and name in draw}
 
@@ -73,8 +76,8 @@ def _speedup(rows: list[Entry]) -> Figure:
     bounds = [
         [row["ideal_speedup"] * each for each in row["efficiency_interval"] or [row["efficiency"]] * 2] for row in rows
     ]
-    ideal = {"name": "ideal", "mode": "lines", "y": [row["ideal_speedup"] for row in rows], "hoverinfo": "skip"}
-    measured = {
+    ideal: Figure = {"name": "ideal", "mode": "lines", "y": [row["ideal_speedup"] for row in rows], "hoverinfo": "skip"}
+    measured: Figure = {
         "name": "measured",
         "mode": "lines+markers",
         "y": speedups,
