@@ -57,7 +57,7 @@ def _median_of_others(values: np.ndarray, last: np.ndarray) -> np.ndarray:
 def _charge_waiting(
     parts: Parts, own: Parts, step: np.ndarray, waiter: np.ndarray, late: np.ndarray, waiting_ms: np.ndarray
 ) -> None:
-    """With several collectives in a step, even its last rank waits in some. That goes to what the late rank did more of.
+    """With several collectives in a step, even its last rank waits in some. It goes to what the late rank did more of.
 
     Where the step's totals do not show enough of a difference, the rest is spread over all that the late rank did.
     """

@@ -44,7 +44,7 @@ def split_waits(batches: Columns, prefetch: int) -> Columns:
 
 
 def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int) -> Columns:
-    """A batch is asked of its worker `prefetch` batches ahead, so any of those that it made without a pause delays it."""
+    """A batch is asked of its worker `prefetch` batches ahead, so any of those made without a pause delays it."""
     maker = (batches["rank"].astype(np.int64) << 32) + (batches["loader"].astype(np.int64) << 16) + batches["worker"]
     order = np.argsort(maker, kind="stable")
     maker, start, span = maker[order], batches["fetch_start_ns"][order], span[order]

@@ -1,6 +1,6 @@
 """Checks the blocked time that is charged to storage against the states in which the sampler found the processes.
 
-A batch that read from a disk is charged all of its blocked time, although it may also have slept or waited for a socket.
+A batch that read from a disk is charged all its blocked time, although it may also have slept or waited for a socket.
 """
 
 import math

@@ -16,6 +16,7 @@ _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyo
 _ALIKE_WORK = 0.75
 _FEWEST_STEPS = 3
 
+NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
 MEANING = {
     "compute": "forward, backward and the optimizer",
     "disk_io": "waiting for storage",
@@ -91,7 +92,7 @@ def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
     if cause == "host" and trial.run["source"] == "import":
         verdict["summary"] += " The profiler adds to this time."
     if cause == "host" and trial.run["source"] != "import" and not len(budget.batches["rank"]):
-        verdict["summary"] += " No loader or batch function was found, so this includes making the batches."
+        verdict["summary"] += NO_BATCH_SOURCE
     return verdict
 
 
@@ -134,7 +135,7 @@ def culprit_of(trial: Trial, budget: Budget, *parts: str) -> Culprit:
 
 
 def _levelled(own: np.ndarray, budget: Budget, parts: tuple[str, ...]) -> np.ndarray:
-    """Of equally slow workers, the one that lags in phase makes its rank do all the waiting. That is no rank's fault."""
+    """Of equally slow workers, the one that lags in phase makes its rank do the waiting. That is no rank's fault."""
     in_loader = [part for part in parts if part in FETCH_COLUMNS]
     batches, worst = budget.batches, own.argmax()
     if not in_loader or not (batches.get("worker", np.zeros(0)) >= 0).any():

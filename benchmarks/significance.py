@@ -8,7 +8,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 from benchmarks.accuracy.impose import JOB, data_for
 from benchmarks.launch import run_job
@@ -33,9 +33,9 @@ def mean_ms(trials: list[Entry]) -> float:
 
 def record(folder: Path) -> None:
     job = ["digits", data_for("digits"), "--steps", STEPS + 1]
-    for _ in range(4):
+    for _ in range(5):
         run_job(JOB, job, folder / "plain", steps=STEPS)
-    extra_ms = SLOWDOWN * mean_ms(trials_of(folder / "plain"))
+    extra_ms = SLOWDOWN * median(trial["step_ms"] for trial in trials_of(folder / "plain"))
     for _ in range(ROUNDS):
         for flag in SLOWED.values():
             run_job(JOB, [*job, flag, extra_ms], folder / flag.strip("-"), steps=STEPS)
