@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -13,13 +14,13 @@ from stallscope.analysis.report import build_report
 from stallscope.schema.spool import TOTALS
 from stallscope.schema.tables import BATCHES
 from stallscope.store.parquet import write_table
-from stallscope.tracer.cuda import nccl
+from stallscope.tracer.cuda import device_timeline, nccl
 from stallscope.tracer.cuda.api import Allocator, Cuda, Usage, has_binary
 from stallscope.tracer.cuda.charge import device_collectives, device_totals
 from stallscope.tracer.cuda.clock import Segment
 from stallscope.tracer.cuda.contexts import Contexts
 from stallscope.tracer.recorder import Step
-from stallscope.tracer.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS
+from stallscope.tracer.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS, Timeline
 from stallscope.workloads.probes import copy_bandwidth, copy_overlap
 from stallscope.workloads.probes.__main__ import run_all
 from tests.gpu.synthetic import Imported, Trace, training
@@ -65,6 +66,44 @@ def test_context_memory_is_given_only_where_it_can_be_told_from_other_processes(
         lambda _: Allocator(9, 1000, 0, 0, 0),
     )
     assert contexts.survey(0).get("context_bytes") == expected
+
+
+def test_a_gpu_is_stray_when_training_allocates_nothing_there_whatever_it_holds():
+    checkpoint, replica = Allocator(9000, 0, 0, 0, 0, 9000), Allocator(0, 0, 0, 0, 0, 0)
+    held = [checkpoint, Allocator(1000, 0, 0, 0, 0, 1000), replica]
+    gpu = SimpleNamespace(
+        contexts=lambda: [0, 1, 2], usage=dict, describe=lambda index: {"uuid": index}, allocator=held.__getitem__
+    )
+    contexts = Contexts(gpu)
+    contexts.note_training_begins()
+    held[1:] = Allocator(3000, 0, 0, 0, 0, 8000), replica._replace(ever_allocated_bytes=5000)
+    record = contexts.survey(contexts.own_gpu())
+    assert (record["index"], record["gpus_used"], record["stray_contexts"]) == (1, 2, [{"index": 0, "bytes": None}])
+
+
+def test_the_last_steps_are_awaited_for_as_long_as_the_gpu_keeps_finishing_them(monkeypatch):
+    now, stored, notes = [0.0], [], []
+    done_at = iter([0, 4, 8, 12, 1e9])  # seconds: a slow link, and then a collective that never ends
+
+    def new_event():
+        at = next(done_at)
+        return SimpleNamespace(at=at, record=id, query=lambda: now[0] >= at, elapsed_time=lambda end: end.at - at)
+
+    def sleep(seconds):
+        now[0] += 0.5
+
+    monkeypatch.setattr(device_timeline, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    gpu = SimpleNamespace(stream=int, new_event=new_event, capturing=bool, on=nullcontext)
+    recorder = SimpleNamespace(add_step=lambda number, *_: stored.append(number), note=notes.append)
+    timeline = Timeline()
+    guard = SimpleNamespace(session=SimpleNamespace(timeline=timeline, recorder=recorder, warmup=0))
+    device = timeline.device = device_timeline.DeviceTimeline(guard, gpu, 0, {})
+    for number in range(4):
+        timeline.switch(HOST)
+        device.add_step(number, timeline.since, timeline)
+        timeline.clear()
+    device.drain()
+    assert (stored, len(notes)) == ([0, 1, 2], 1)
 
 
 def test_a_binary_runs_on_later_gpus_of_its_own_major_version():
@@ -119,7 +158,8 @@ def test_nvml_is_read_by_uuid_and_a_gpu_that_it_refuses_is_left_out(monkeypatch)
     def processes(handle):
         if handle:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
-        return [pynvml.nvmlStructToFriendlyObject(pynvml.c_nvmlProcessInfo_t(pid=7, usedGpuMemory=300))]
+        listed = (pynvml.c_nvmlProcessInfo_t(pid=pid, usedGpuMemory=size) for pid, size in ((7, 300), (8, 0)))
+        return list(map(pynvml.nvmlStructToFriendlyObject, listed))
 
     for name, answer in {
         "nvmlInit": lambda: None,

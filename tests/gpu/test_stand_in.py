@@ -61,6 +61,11 @@ def test_each_fault_is_found_and_counted(runs):
     assert run.record["unsupported"] == []  # the stand-in raises if it is touched during its graph capture
 
 
+def test_waiting_for_work_that_the_loop_itself_launched_is_compute(runs):
+    measured = runs["faults"].steps[~runs["faults"].steps.warmup].median(numeric_only=True)
+    assert measured.forward_ns > 100e6 > 2 * (measured.host_ns + measured.blocked_ns)
+
+
 def test_a_failing_probe_lets_training_go_on_and_gives_no_verdict(runs):
     run = runs["broken"]
     assert (len(run.steps), run.record["timeline"], run.budget["h2d"]) == (12, "host", None)

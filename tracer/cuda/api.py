@@ -29,6 +29,7 @@ class Allocator(NamedTuple):
     peak_reserved_bytes: int
     driver_calls: int
     retries: int
+    ever_allocated_bytes: int = 0  # the cudaMallocAsync backend does not count it
 
 
 def may_have_gpu() -> bool:
@@ -72,6 +73,7 @@ class Cuda:
             read("reserved_bytes.all.peak", 0),
             read("num_device_alloc", 0) + read("num_device_free", 0),
             read("num_alloc_retries", 0),
+            read("allocated_bytes.all.allocated", 0),
         )
 
     def pinned_bytes(self) -> int | None:
@@ -93,7 +95,8 @@ class Cuda:
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
                     used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
-                    by_pid = {process.pid: process.usedGpuMemory for process in processes}
+                    # A process with no memory has no context here: some drivers list NCCL's peers that way.
+                    by_pid = {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory != 0}
                     found[pynvml.nvmlDeviceGetUUID(handle)] = Usage(used, by_pid)
         finally:
             pynvml.nvmlShutdown()  # it counts its users, so the script's own use goes on

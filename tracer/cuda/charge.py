@@ -25,6 +25,7 @@ from .clock import Segment
 
 STALLS = (RUNQ, READ, BLOCKED, CHECKPOINT)  # what the host's counters take out of a phase
 COMPUTE = (FORWARD, LOSS, BACKWARD, OPTIMIZER)
+LOADING = (*COMPUTE, READ)  # where the first step's loading of kernels falls: they may have to come from disk
 _START, _LEAD, _EXPOSED, _RUNQ = map(COLLECTIVE_ROW.index, ("start_ns", "lead_ns", "exposed_ns", "runq_ns"))
 _CAUGHT_UP_NS = 100_000
 

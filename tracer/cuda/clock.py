@@ -1,6 +1,7 @@
 """Times the host's phases on the GPU, with events that are read once they have completed."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
 
@@ -24,11 +25,14 @@ class Segment:
     device_ns: int = 0
     lag_before_ns: int = 0  # how far the GPU was behind the host at its start
     lag_after_ns: int = 0
+    syncs: Sequence[tuple[int, int]] = ()  # when the host began and ceased to wait for the GPU's work
 
     @property
     def exposed_ns(self) -> int:
-        """How much of the host's time here came after the GPU had run out of earlier work."""
-        return min(self.device_ns, max(0, self.host_ns - self.lag_before_ns))
+        """How much of the host's time here came after the GPU had run out of earlier work, and outside syncs."""
+        caught_up = self.start_ns + self.lag_before_ns
+        waited = sum([max(0, end - max(start, caught_up)) for start, end in self.syncs])
+        return min(self.device_ns, max(0, self.host_ns - self.lag_before_ns - waited))
 
 
 @dataclass(slots=True)
@@ -45,6 +49,7 @@ class DeviceClock:
     def __init__(self, cuda: Cuda, index: int, now_ns: int) -> None:
         self.stream = cuda.stream(index)
         self.unread: deque[Segment] = deque()
+        self.syncs: list[tuple[int, int]] = []  # of the open segment
         self._cuda, self._index = cuda, index
         self._made: list[Event] = []  # never let go: destroying an event in a forked worker aborts it
         self._spare: list[Event] = []
@@ -64,6 +69,8 @@ class DeviceClock:
 
     def mark(self, phase: int, now_ns: int, stalls: tuple[int, ...]) -> Segment:
         segment = Segment(phase, self._marked_ns, now_ns - self._marked_ns, stalls, self.record(self.stream))
+        if self.syncs:
+            segment.syncs, self.syncs = self.syncs, []
         self._marked_ns = now_ns
         self.unread.append(segment)
         return segment

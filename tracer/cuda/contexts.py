@@ -16,6 +16,7 @@ class Contexts:
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
         self._before: dict[str, Usage] | None = None
+        self._allocated_in_setup: dict[int, int] = {}
 
     def note_usage_before(self) -> None:
         if self._before is None:
@@ -23,9 +24,24 @@ class Contexts:
             if not self._cuda.contexts():
                 self._before = self._cuda.usage()
 
+    def note_training_begins(self) -> None:
+        cuda = self._cuda
+        self._allocated_in_setup = {index: cuda.allocator(index).ever_allocated_bytes for index in cuda.contexts()}
+
+    def _used_gpus(self) -> list[int]:
+        """Those on which training has allocated a good part of its memory, the fullest first.
+
+        What is held alone misleads: DataParallel frees its replicas, and a checkpoint loaded onto GPU 0 stays there.
+        """
+        now = {index: self._cuda.allocator(index) for index in self._cuda.contexts()}
+        made = {index: now[index].ever_allocated_bytes - self._allocated_in_setup.get(index, 0) for index in now}
+        held = {index: now[index].allocated_bytes for index in now}
+        use = made if any(size > 0 for size in made.values()) else held
+        return sorted((index for index in use if use[index] > max(use.values()) // 100), key=lambda each: -held[each])
+
     def own_gpu(self) -> int | None:
-        """The GPU with most of the rank's tensors, or else any on which it has a context."""
-        return max(self._cuda.contexts(), key=lambda index: self._cuda.allocator(index).allocated_bytes, default=None)
+        """The GPU that the rank trains on, or else any on which it has a context."""
+        return next(iter(self._used_gpus() or self._cuda.contexts()), None)
 
     def survey(self, index: int) -> GpuRecord:
         cuda, usage = self._cuda, self._cuda.usage()
@@ -33,9 +49,7 @@ class Contexts:
         record = GpuRecord(index=index, **cuda.describe(index))  # type: ignore[typeddict-item]
         if measured := self._outside_allocator(index, uuids[index], usage):
             record["context_bytes"], record["context_source"] = measured
-        # A rank that keeps a good part of its model on another GPU means to use it.
-        main_bytes = cuda.allocator(index).allocated_bytes
-        strays = [each for each in uuids if each != index and cuda.allocator(each).allocated_bytes <= main_bytes // 100]
+        strays = sorted(uuids.keys() - {index, *self._used_gpus()})
         record["stray_contexts"] = [Context(index=each, bytes=_own_bytes(usage.get(uuids[each]))) for each in strays]
         record["gpus_used"] = len(uuids) - len(strays)
         record["worker_contexts"] = _worker_contexts(usage, {uuid: each for each, uuid in uuids.items()})

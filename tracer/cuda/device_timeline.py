@@ -12,7 +12,7 @@ from ..probes.guard import Guard
 from ..recorder import Step
 from ..timeline import FORWARD, Timeline
 from .api import Cuda
-from .charge import COMPUTE, STALLS, device_collectives, device_totals, host_paced_ns
+from .charge import COMPUTE, LOADING, STALLS, device_collectives, device_totals, host_paced_ns
 from .clock import DeviceClock, Segment, SideCopy
 
 _READ_EVERY = 256  # segments, within one long step
@@ -30,6 +30,7 @@ class Call:
     at_ns: int
     counts: dict[str, int]
     timed_by: Segment | SideCopy | None = None
+    awaits_work: bool = False  # a sync whose length is the training stream at work, and not a copy
 
 
 @dataclass
@@ -56,7 +57,7 @@ class DeviceTimeline:
         self._pending: deque[_Pending] = deque()
         self._recent: deque[Segment] = deque(maxlen=_RECENT_SEGMENTS)
         self._stalls = [self._timeline.totals[column] for column in STALLS]
-        self._collective_end_ns = 0
+        self._collective_end_ns = self._longest_step_ns = 0
         self._marking = False
 
     def switched(self, ended: int, begun: int, span_ns: int) -> None:
@@ -102,9 +103,13 @@ class DeviceTimeline:
 
     def drain(self) -> None:
         """After the last step, wait for the GPU. It polls, since a GPU may be stuck in a collective for ever."""
-        give_up = time.monotonic() + _DRAIN_S + sum(each.step.since - each.start_ns for each in self._pending) / 1e9
-        give_up += len(self._pending) * (self.steady_compute_ns or 0) / 1e9
-        while self._store_finished() and time.monotonic() < give_up:
+        left, give_up = 0, 0.0
+        while now_left := self._store_finished():
+            if now_left != left:  # the host may be many steps ahead, and each gets its own time
+                longest = max(self._longest_step_ns, *(each.step.since - each.start_ns for each in self._pending))
+                left, give_up = now_left, time.monotonic() + _DRAIN_S + 2 * longest / 1e9
+            elif time.monotonic() > give_up:
+                break
             time.sleep(0.001)
         if self._pending:
             self._session.recorder.note(f"the GPU had not finished the last {len(self._pending)} steps, which are lost")
@@ -143,9 +148,10 @@ class DeviceTimeline:
         self._recent.extend(segment for segment in segments if segment.phase in COMPUTE)
         if pending.number >= self._session.warmup:
             self._count(pending)
-        self.steady_compute_ns = max(sum(times[phase] for phase in COMPUTE) for times in (totals, host.totals))
+        self.steady_compute_ns = max(sum(times[phase] for phase in LOADING) for times in (totals, host.totals))
         start = pending.start_ns + segments[0].lag_before_ns
         step = Step(start + sum(segment.device_ns for segment in segments), totals, collectives, host.batches)
+        self._longest_step_ns = max(self._longest_step_ns, step.since - start)
         self._session.recorder.add_step(pending.number, start, step)
 
     def _count(self, pending: _Pending) -> None:

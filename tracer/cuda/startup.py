@@ -9,7 +9,7 @@ from typing import Any
 from ..methods import replace_method
 from ..probes.guard import Guard
 from .api import Cuda
-from .charge import COMPUTE
+from .charge import LOADING
 
 _CONTEXT_NS = 10_000_000  # no context is made faster than this
 
@@ -56,7 +56,7 @@ class StartupProbe:
 
     def _first_step_ended(self) -> None:
         if not self._session.steps_done:
-            self._first_compute_ns = sum(self._session.timeline.totals[phase] for phase in COMPUTE)
+            self._first_compute_ns = sum(self._session.timeline.totals[phase] for phase in LOADING)
 
     def _uninstall(self) -> None:
         self._session.before_step_is_stored.remove(self._first_step_ended)

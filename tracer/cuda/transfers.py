@@ -16,6 +16,8 @@ from .device_timeline import Call, DeviceTimeline
 
 _READ_BACKS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
 _RIGHT_AFTER_NS = 200_000
+_IDLE_SYNC_NS = 100_000  # more than a sync takes on an idle GPU
+_FEW_ELEMENTS = 1024  # reading more back takes time of its own
 
 
 class TransferProbe:
@@ -59,7 +61,7 @@ class TransferProbe:
 
     def _moving(self, source: torch.Tensor, target: str, non_blocking: Any) -> Any:
         if self._cuda.holds(source):
-            return self._syncing("read_back", (), {}) if target == "cpu" and not non_blocking else None
+            return self._syncing("read_back", (source,), {}) if target == "cpu" and not non_blocking else None
         if target != self._cuda.device_type or not source.is_cpu or source.layout != torch.strided or source.is_nested:
             return None
         device = self._device
@@ -84,7 +86,11 @@ class TransferProbe:
         now, (copied_at, segments) = perf_counter_ns(), self._last_async_copy
         after_copy = now - copied_at < _RIGHT_AFTER_NS and segments == len(self._device.segments)
         self._last_async_copy = (0, 0)
-        return Call("syncs", kind, now, {"after_copy": int(after_copy)}), None, None
+        if kind == "read_back":
+            awaits_work = args[0].numel() <= _FEW_ELEMENTS
+        else:
+            awaits_work = kind == "device" or (kind == "stream" and args[0] == self._device.clock.stream)
+        return Call("syncs", kind, now, {"after_copy": int(after_copy)}, awaits_work=awaits_work), None, None
 
     def _done(self, token: Any, result: Any) -> None:
         call, resumed, side = token
@@ -99,6 +105,8 @@ class TransferProbe:
         device.calls.append(call)
         if call.table == "syncs":
             call.counts["time_ns"] = now - call.at_ns
+            if call.awaits_work and now - call.at_ns > _IDLE_SYNC_NS:
+                device.clock.syncs.append((call.at_ns, now))
         elif get_ident() == self._timeline.thread:
             if call.counts["non_blocking"]:
                 self._last_async_copy = (perf_counter_ns(), len(device.segments))

@@ -43,6 +43,7 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Samples())):
     batch.to("meta", non_blocking=True)
     gpu.current = gpu.default
     if scenario == "faults":
+        gpu.default.launch(100)  # outside any model, as a CUDA graph's replay is
         gpu.synchronize()
         gpu.driver_allocations += 3
     loss = model(torch.ones(2, 4)).sum()
