@@ -140,6 +140,8 @@ def _pinned_memory(evidence: Evidence, gpu: Block) -> Iterator[Finding]:
 
 def _transport(evidence: Evidence, gpu: Block) -> Iterator[Finding]:
     """TCP is the only choice on many clusters, so it is worth a finding only where it costs time, or on one host."""
+    if evidence.trial.settings.get("network.bandwidth") not in (None, "unlimited"):  # the cap forces sockets
+        return
     timed = evidence.timed()
     costly = timed is not None and timed.notable("transfer")
     one_host = len(evidence.trial.hosts) == 1 and len(evidence.trial.ranks) == evidence.trial.world_size

@@ -103,6 +103,6 @@ class _Cap:
             self._pacer.stop()
             self._ledger.turn_off(_BANDWIDTH, f"the cap reaches only TCP sockets, and the backend is {min(others)}")
         else:
-            self._pacer.start()
+            self._pacer.start(meshed="gloo" in backends)
             forced = "; NCCL was forced onto sockets" * ("nccl" in process.backends)
             self._ledger.applied(_BANDWIDTH, self._pacer.scope + forced)

@@ -38,12 +38,15 @@ class Pacer:
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._watch, args=(guard,), name="stallscope-pacer", daemon=True)
 
-    def start(self) -> None:
-        """Call it after each new process group, so that its first message is capped too."""
+    def start(self, *, meshed: bool = True) -> None:
+        """Call it after each new process group, so that its first message is capped too.
+
+        `meshed`: the group has connected to every rank, as gloo does. NCCL may have reached only two neighbours.
+        """
         first = self._thread.ident is None
         if first and self._spares_host:
             made = set(tcp.connections()) - self._earlier
-            if made and all(map(tcp.stays_on_host, made)):
+            if meshed and made and all(map(tcp.stays_on_host, made)):
                 self._spares_host = False
                 self.scope = "between all ranks, because the nodes share one address"
             else:
