@@ -65,7 +65,7 @@ def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, cu
         summary = f"No other cause takes {VERDICT_SHARE:.0%}: {amount} is {MEANING[cause]}."
     elif culprit.rank is not None:
         where = f"rank {culprit.rank}" + (f" on {culprit.host}" if culprit.host else "")
-        summary = f"{amount} goes to {MEANING[cause]}, because of {where}."
+        summary = f"{amount} goes to {MEANING[cause]}. The others wait for {where}."
     else:
         summary = f"{amount} goes to {MEANING[cause]}" + (f", on {culprit.host}." if culprit.host else ".")
     return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary)
