@@ -71,7 +71,7 @@ def test_trace_counts_the_steps_and_leaves_the_losses_alone(launch, name):
 @each_style
 def test_trace_blames_slow_data_and_its_settings_take_effect(launch, name):
     result = traced(launch, name)
-    assert result.trial["verdict"]["cause"] == "input_other", result.trial["budget_ms"]
+    assert (result.trial["verdict"]["cause"], result.trial["verdict"]["rank"]) == ("input_other", None)
     assert all(effect["applied"] for effect in result.trial["effective"].values())
     assert (result.table("batches")["worker"] == 0).any() == (name != "no_loader")
 

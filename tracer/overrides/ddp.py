@@ -98,7 +98,7 @@ class _Hooks:
                 "_comm_hooks": [pair for pair in model._comm_hooks if pair[0] is not _call_slot],
             }
 
-        DistributedDataParallel.__getstate__ = __getstate__  # type: ignore[method-assign, assignment]
+        DistributedDataParallel.__getstate__ = __getstate__  # type: ignore[method-assign]
         DistributedDataParallel.register_comm_hook = register_comm_hook  # type: ignore[assignment]
         DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[method-assign]
 

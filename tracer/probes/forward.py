@@ -42,14 +42,14 @@ class ForwardProbe:
         self.guard.patch(DistributedDataParallel, "__init__", self._wrapping, self._wrapped)
         self.guard.patch(DistributedDataParallel, "forward", self._entering_replica, self._left)
         self._discovering = self.guard.around(self._plain_call, self._discover, self._discovered)
-        Module.__call__ = self._discovering
+        Module.__call__ = self._discovering  # type: ignore[method-assign]
         self._searching = True
         self._session.after_steps(1, self.end_search)
 
     def end_search(self) -> None:
         self._searching = False
         if Module.__call__ is self._discovering:
-            Module.__call__ = self._plain_call
+            Module.__call__ = self._plain_call  # type: ignore[method-assign]
 
     def _discover(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = args[0]
@@ -57,12 +57,13 @@ class ForwardProbe:
             return None
         self._patch_class(type(module))
         token = self._entering(args, kwargs)
-        Module.__call__ = self._plain_call  # compiled code inside the model must not see the patch come and go
+        # compiled code inside the model must not see the patch come and go
+        Module.__call__ = self._plain_call  # type: ignore[method-assign]
         return token
 
     def _discovered(self, token: Any, result: Any) -> None:
         if self._searching:
-            Module.__call__ = self._discovering
+            Module.__call__ = self._discovering  # type: ignore[method-assign]
         self._left(token, result)
 
     def _patch_class(self, kind: type) -> None:
@@ -71,7 +72,7 @@ class ForwardProbe:
         self._patched.add(kind)
 
         def inherited_call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            return super(kind, module).__call__(*args, **kwargs)  # type: ignore[arg-type]
+            return super(kind, module).__call__(*args, **kwargs)  # type: ignore[misc]
 
         own = vars(kind).get("__call__", inherited_call)
         kind.__call__ = self.guard.around(own, self._entering, self._left)  # type: ignore[method-assign]

@@ -37,7 +37,7 @@ class JoinProbe:
             self._realign(join._process_group, join._device)
             return None
 
-        Join.__exit__ = __exit__  # type: ignore[method-assign, assignment]
+        Join.__exit__ = __exit__  # type: ignore[method-assign]
 
     def _realign(self, group: Any, device: torch.device) -> None:
         session, counts = self._session, self._waits.counts
