@@ -9,8 +9,8 @@ Parts = dict[str, np.ndarray]
 
 def last_ranks(comm_ms: np.ndarray) -> np.ndarray:
     """The rank that waited least in each step. Steps with no collective belong with the next step that has one."""
-    synced = comm_ms.any(axis=0)
-    rounds = np.concatenate(([0], np.cumsum(synced[:-1])))
+    synced = comm_ms.max(axis=0) > 0
+    rounds = np.cumsum(synced) - synced
     starts = np.flatnonzero(np.diff(rounds, prepend=-1))
     return np.add.reduceat(comm_ms, starts, axis=1).argmin(axis=0)[rounds]
 

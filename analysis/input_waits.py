@@ -19,7 +19,7 @@ _DEEPEST_QUEUE = 8
 def split_waits(batches: Columns, prefetch: int) -> Columns:
     """Nanoseconds per row and part. A row's parts add up to its wait."""
     wait, worker = batches["wait_ns"].astype(float), batches["worker"]
-    span = sum(batches[column] for column in FETCH_COLUMNS.values())
+    span = sum((batches[column] for column in FETCH_COLUMNS.values()), np.zeros(len(wait), np.int64))
     begins = batches["fetch_start_ns"] - batches["start_ns"]  # from when the rank asked
     from_worker = worker > OWN_PROCESS
 

@@ -58,7 +58,7 @@ def _bus_bits_per_s(trial: Trial, budget: Budget, kind: str, totals: dict[str, f
 
 def _bucket_tails(trial: Trial) -> list[tuple[float, float]]:
     """For each bucket: the share of bytes in it and the later ones, and the fraction of backward when it is ready."""
-    models = next(iter(trial.ranks.values()), {}).get("models", [])
+    models = trial.models
     if len(models) != 1 or not models[0].get("gradients_ready") or not models[0].get("bucket_bytes"):
         return []
     times, shares = np.array(models[0]["gradients_ready"]).T

@@ -87,6 +87,11 @@ class Trial:
                     from_ranks[key] = effect
         return effects | from_ranks
 
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        """The DDP models, which are the same on every rank."""
+        return next((record.get("models", []) for record in self.ranks.values()), [])
+
     def training_loaders(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for rank, record in self.ranks.items():
             yield from ((rank, loader) for loader in record.get("loaders", []) if loader.get("trains"))

@@ -142,7 +142,8 @@ def _levelled(own: np.ndarray, budget: Budget, parts: tuple[str, ...]) -> np.nda
         return own
     if budget.own_ms(*in_loader)[worst] < own[worst] / 2:
         return own
-    work = budget.grid.total(budget.grid.cells(batches), sum(batches[FETCH_COLUMNS[part]] for part in in_loader))
+    cells = budget.grid.cells(batches)
+    work = np.sum([budget.grid.total(cells, batches[FETCH_COLUMNS[part]]) for part in in_loader], axis=0)
     per_worker = work.sum(axis=1) / np.maximum(_workers_by_rank(budget), 1)
     return np.where(per_worker >= _ALIKE_WORK * per_worker[worst], own[worst], own)
 

@@ -38,12 +38,8 @@ def _transfer(evidence: TimedEvidence, traffic: dict[str, Any]) -> Iterator[Find
             yield each
 
 
-def _models(evidence: TimedEvidence) -> list[dict[str, Any]]:
-    return next(iter(evidence.trial.ranks.values()), {}).get("models", [])
-
-
 def _reductions_per_step(evidence: TimedEvidence, traffic: dict[str, Any]) -> float:
-    once = sum(model.get("sent_bytes", model["gradient_bytes"]) for model in _models(evidence))
+    once = sum(model.get("sent_bytes", model["gradient_bytes"]) for model in evidence.trial.models)
     return traffic["kinds"].get("gradients", {}).get("payload_bytes", 0) / once if once else 0
 
 
@@ -58,7 +54,7 @@ def _repeated(times: float) -> Finding:
 
 def _small(evidence: TimedEvidence, count: float, kinds: list[dict[str, float]]) -> Finding:
     each_ms, each_bytes = (sum(kind[key] for kind in kinds) / count for key in ("transfer_ms", "payload_bytes"))
-    norms = sum(model.get("sync_batch_norms", 0) for model in _models(evidence))
+    norms = sum(model.get("sync_batch_norms", 0) for model in evidence.trial.models)
     return finding(
         "small_collectives",
         f"{count:.0f} collectives a step carry {wording.size(each_bytes)} each and take {wording.ms(each_ms)}: "
@@ -82,7 +78,7 @@ def _slow_link(evidence: TimedEvidence, traffic: dict[str, Any]) -> Finding:
     summary += f". Most bytes left by {next(iter(busiest))}." if busiest else "."
     facts = {"bus_bits_per_s": bus, "backend": traffic["backend"], "sent_bytes_by_interface": busiest}
     advice = "Check that this is the fast interface and transport. Then send less: "
-    if "gradients" in traffic["kinds"] and not any(model.get("comm_hook") for model in _models(evidence)):
+    if "gradients" in traffic["kinds"] and not any(model.get("comm_hook") for model in evidence.trial.models):
         advice += "compress gradients to 16 bits, or accumulate over more samples."
         return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)
     return finding("slow_link", summary, advice + "train on more samples between collectives.", **facts)
