@@ -13,6 +13,7 @@ from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
 
 _MOST_RANKS = 8
 _MOST_ON_A_HOST = 16
+_MOST_RANKS_PER_CORE = 4
 _JITTERY = (*COMPUTE, *PYTHON, "fetch_cpu", "fetch_blocked")  # the rest, such as a checkpoint, keeps to its step
 _COUNTS = ("batches", "epochs")
 
@@ -103,10 +104,19 @@ def _with_the_slowest(rows: np.ndarray, own: np.ndarray) -> np.ndarray:
     return rows
 
 
+def stays_on_one_machine(recording: Recording, ranks: int) -> bool:
+    """Nodes that were containers on one machine are joined there by a few more. Many more need machines like it."""
+    cpus = [record.get("cpu", {}) for record in recording.records]
+    cores = {core for cpu in cpus for core in cpu.get("affinity", ())}
+    boots = {cpu.get("boot_id") for cpu in cpus}
+    shared = len(recorded_hosts(recording)) > 1 and len(boots) == 1 and all(boots)
+    return shared and ranks <= _MOST_RANKS_PER_CORE * len(cores)
+
+
 def _nodes(recording: Recording, layout: list[tuple[str, list[int]]], simulated: dict[int, list[int]]) -> list[Node]:
     boots = {record.get("host"): record.get("cpu", {}).get("boot_id") for record in recording.records}
     hosts = list(recorded_hosts(recording))
-    together = len(hosts) > 1 and len({boots.get(host) or host for host in hosts}) == 1
+    together = stays_on_one_machine(recording, sum(len(ranks) for _, ranks in layout))
     machines = [(boots.get(host) or host, 0 if together else at // len(hosts)) for at, (host, _) in enumerate(layout)]
     nodes = []
     for index, sources in simulated.items():

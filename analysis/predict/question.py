@@ -11,7 +11,7 @@ from stallscope.units import parse_bandwidth
 
 from .. import wording
 from ..budget import parts_of
-from .cast import recorded_hosts
+from .cast import recorded_hosts, stays_on_one_machine
 from .model import Model
 from .scenario import Scenario
 
@@ -114,6 +114,8 @@ def extrapolations(model: Model, settings: Settings) -> Iterator[str]:
             f"{ranks} ranks from {link.ranks}: each added rank is like a recorded one and keeps its batch size and "
             "epoch length, and neither the switch nor a file server is a limit."
         )
+    if shape and shape[0] > len(hosts) and stays_on_one_machine(recording, shape[0] * shape[1]):
+        yield "The run's nodes shared one machine's cores, and the added nodes are taken to share them too."
     if shape and shape[0] > 1 and len(hosts) == 1 and "network.bandwidth" not in settings:
         yield "The run had one node, so the link is taken to be as fast as its traffic was. Set network.bandwidth."
     if shape and shape[1] != len(next(iter(hosts.values()))):

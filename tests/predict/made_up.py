@@ -29,6 +29,7 @@ class Job:
     unexplained: float = 0
     backlog: float = 0  # of a GPU, which hides that much of the wait for data
     gpu: bool = False
+    boot_id: str = ""
     epoch: int = 10**6
     loader: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
@@ -94,7 +95,7 @@ def _record(job, rank):
         "timeline": "device" if job.gpu else "host",
         "backend": "nccl" if job.gpu else "gloo",
         "startup_ns": {},
-        "cpu": {"affinity": list(range(job.cores)), "threads": 1, "quota": None},
+        "cpu": {"affinity": list(range(job.cores)), "threads": 1, "quota": None, "boot_id": job.boot_id},
         "loaders": [loader | job.loader],
         "models": [model | job.model],
         "memory": {"end": {"pss_bytes": 10**9 + 10**8 * job.loader.get("num_workers", 0), "workers": 0}},

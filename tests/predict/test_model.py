@@ -125,6 +125,12 @@ def test_1024_ranks_wait_for_the_slowest_and_are_marked_as_extrapolation(run):
     assert prediction["samples_per_s"] == approx(8 * 1024 / prediction["step_ms"] * 1000)
 
 
+def test_nodes_on_one_machine_share_its_cores(run):
+    job = {"hosts": 2, "cores": 2, "transfer": 1, "gradient_bytes": 1000}
+    assert step_ms(run(**job), {"nodes": 4}) == approx(30 + 3, rel=0.02)
+    assert step_ms(run(**job, boot_id="one"), {"nodes": 4}) == approx(2 * (30 + 3), rel=0.02)
+
+
 def test_a_long_run_is_sampled_without_losing_its_rare_stalls_or_its_slow_rank(run):
     path = run(steps=2000, decode=10, jitter=(0,) * 999 + (5000,))
     assert step_ms(path, without=["preprocess"]) == approx(35)

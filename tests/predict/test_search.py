@@ -46,7 +46,7 @@ def test_the_fewest_workers_that_keep_up_win_and_are_proved_on_fresh_interleaved
     assert (result["outcome"], result["settings"]) == ("improved", {WORKERS: 3})
     assert order[-6:] == ["c00", "c01", "c01", "c00", "c00", "c01"]
     low, high = result["confirmation"]["gain_interval"]
-    assert low < 1 - 30 / 115 < high and result["confirmation"]["predicted_gain"] == pytest.approx(0.72, abs=0.02)
+    assert low < 1 - 30.1 / 115.1 < high and result["confirmation"]["predicted_gain"] == pytest.approx(0.72, abs=0.02)
     assert "random stream" in result["consequences"][0]
     four, cores, pin = result["rules_of_thumb"]
     assert four["step_ms"] == pytest.approx(30, abs=0.5) and "already" in cores["note"] and "no GPU" in pin["note"]
