@@ -81,6 +81,7 @@ class NodeRunner:
     def prepare(self, request: Request, node_rank: int) -> Ready:
         """All that takes time or disturbs the machine, so that no node does it while another is measuring."""
         self._discard_trial()
+        self._typed_as = None if os.path.isabs(request.script) else request.script
         self._request = request = self._localised(request)
         self._node_rank = node_rank
         address = self._address if shape(request.settings)[0] > 1 else environment.LOOPBACK
@@ -108,6 +109,7 @@ class NodeRunner:
             spool=str(ranks.spool),
             args=request.args,
             module=request.module,
+            typed_as=self._typed_as,
             steps=request.steps,
             warmup=request.warmup,
             settings=request.settings,

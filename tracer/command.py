@@ -17,7 +17,7 @@ from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialReco
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
-from . import identity
+from . import ending, identity
 from .supervisor import supervise
 
 _CONFIG = "c00"
@@ -53,6 +53,8 @@ def trace(arguments: list[str]) -> int:
     )
     code = supervise(spec, trial, extra, redactor)
     shutil.rmtree(spec.spool, ignore_errors=True)
+    if code < 0:  # the launcher sees the signal that ended the rank
+        ending.leave(code)
     return code
 
 

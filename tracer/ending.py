@@ -68,7 +68,8 @@ def leave(code: int) -> NoReturn:
     with suppress(Exception):
         ctypes.CDLL(None).fflush(None)
     if code < 0:
-        signal.signal(-code, signal.SIG_DFL)
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     os._exit(code & 0xFF)
 

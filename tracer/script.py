@@ -21,7 +21,7 @@ def run_as_main(spec: RankSpec) -> None:
     sys.modules.pop("__mp_main__", None)
     if "multiprocessing" in sys.modules:  # it aliases `__main__` when it is first imported
         sys.modules["__mp_main__"] = main
-    sys.argv = [spec.script, *spec.args]
+    sys.argv = [spec.typed_as or spec.script, *spec.args]
     if not sys.flags.safe_path:  # the first entry is the launcher's own
         sys.path[0] = os.getcwd() if spec.module else os.path.dirname(os.path.realpath(spec.script))
     if spec.module:

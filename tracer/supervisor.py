@@ -32,7 +32,7 @@ class Ending(NamedTuple):
 
 
 def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: Redactor) -> int:
-    """Run the rank, store its trace with `extra` in its record, and return its exit code: 128 + N after signal N."""
+    """Run the rank, store its trace with `extra` in its record, and return its exit code: -N after signal N."""
     inherited = set(reap.descendants())  # the shell's, such as the `tee` in `> >(tee log)`
     pid = _fork_rank(spec)
     here = identity.place()
@@ -62,7 +62,7 @@ def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: R
         raise StallscopeError(
             f"cannot store the trace in {trial.path}: {reason}. It is kept in {spec.spool}."
         ) from None
-    return 128 - code if code < 0 else code
+    return code
 
 
 def _at_terminal() -> bool:

@@ -108,6 +108,7 @@ class RankSpec:
     spool: str  # a node-local folder, shared by the ranks of one trial on this node
     args: list[str] = field(default_factory=list)  # final: `args.*` settings are already in here
     module: bool = False
+    typed_as: str | None = None  # `sys.argv[0]`, where that is not `script`
     steps: int | None = None
     warmup: int | None = None
     settings: Settings = field(default_factory=dict)

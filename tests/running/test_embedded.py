@@ -33,7 +33,7 @@ class MemoryLimit(Cgroup):
 def plans(work, isolated, cgroup):
     def job(configs, facts_in=None, **options):
         args = ["--facts", work / facts_in] if facts_in else []
-        return {"script": work / "job.py", "configs": configs, "steps": 8, "args": args, **options}
+        return {"script": f"../{work.name}/job.py", "configs": configs, "steps": 8, "args": args, **options}
 
     secret = {"env.HUB_TOKEN": SECRETS["HUB_TOKEN"], "args.api-key": SECRETS["api-key"], "env.NCCL_ALGO": "Ring"}
     caches = [{"storage.cache": state} for state in ("cold", "warm")]
@@ -83,7 +83,7 @@ def ran(tmp_path_factory):
         litter = [name for name in os.listdir(temporary) if "stallscope" in name or name == "ray"]
         shutil.copytree(work, top / "copy", ignore=shutil.ignore_patterns("runs", "input.txt"))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29731"]
-        job = [work / "job.py", "--facts", work / "torchrun"]
+        job = [f"../{work.name}/job.py", "--facts", work / "torchrun"]
         with open(top / "torchrun.log", "w") as log:
             assert (
                 sandbox.run(*prefix, *torchrun, *job, cwd=top / "copy", env=env, stdout=log, stderr=log).returncode == 0

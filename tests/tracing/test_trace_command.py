@@ -23,12 +23,12 @@ def python(*words, cwd, **env):
     return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=200)
 
 
-@pytest.mark.parametrize("ending", ["0", "3", "raise", "a message"])
+@pytest.mark.parametrize("ending", ["0", "3", "raise", "a message", "SIGKILL", "SIGTERM"])
 def test_the_script_cannot_tell_trace_from_python(tmp_path, ending):
     words = [os.path.relpath(SCRIPTS / "mirror.py", tmp_path), ending, "--steps", "--", "-h", "é x"]
     plain, traced = python(*words, cwd=tmp_path), python(*TRACE, "--out", "run", *words, cwd=tmp_path)
     assert (traced.returncode, traced.stdout, traced.stderr) == (plain.returncode, plain.stdout, plain.stderr)
-    assert "exit handler ran" in traced.stdout
+    assert ("exit handler ran" in traced.stdout) != ending.startswith("SIG")
     assert build_report(tmp_path / "run")["trials"][0]["status"] == ("ok" if ending == "0" else "failed")
 
 

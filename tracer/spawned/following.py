@@ -75,7 +75,8 @@ def follow_subprocess(hand_down: HandDown, spec: RankSpec) -> None:
         again = own_script == (script if module else os.path.realpath(script))
         with hand_down() as lineage:
             if lineage and (again or _names_a_rank(options.get("env"))):
-                lineage = replace(lineage, spec=replace(spec, script=script, module=module, args=script_args))
+                own = replace(spec, script=script, typed_as=None, module=module, args=script_args)
+                lineage = replace(lineage, spec=own)
                 with tempfile.NamedTemporaryFile(dir=spec.spool, prefix="handover-", delete=False) as file:
                     pickle.dump(lineage, file)
                 args = [*interpreter, "-m", __package__, file.name]

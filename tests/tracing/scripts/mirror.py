@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import signal
 import sys
 
 seen = {
@@ -18,6 +19,9 @@ seen = {
 }
 print(json.dumps(seen))
 atexit.register(print, "exit handler ran")
+if sys.argv[1].startswith("SIG"):
+    sys.stdout.flush()
+    signal.raise_signal(signal.Signals[sys.argv[1]])
 if sys.argv[1] == "raise":
     raise KeyError("gone")
 sys.exit(int(sys.argv[1]) if sys.argv[1].isdigit() else sys.argv[1])
