@@ -15,7 +15,8 @@ demo: install
 	$(BIN)/stallscope demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not alone' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m alone
 
 wheel-test: install
 	$(BIN)/python -m pytest tests/install/test_wheel.py

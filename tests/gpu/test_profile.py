@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from stallscope.analysis.report import build_report
 from tests.gpu.synthetic import Imported
 from tests.gpu.tracing import SCRIPTS, Traced
 
 
+@pytest.mark.alone
 def test_a_users_own_traces_name_the_rank_with_the_slow_dataset(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, SCRIPTS / "profiled_ddp.py", tmp_path], env=environment, check=True, timeout=120)

@@ -9,6 +9,8 @@ from tests.gpu.tracing import Traced
 
 SCENARIOS = ("hidden", "starved", "faults", "broken", "context_only")
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):

@@ -14,6 +14,8 @@ from tests.sandbox import STALLSCOPE, Sandbox
 SCRIPT = Path(__file__).parent / "scripts" / "remote.py"
 KINETO = Path(__file__).parents[3] / "shared" / "traces" / "kineto"
 
+pytestmark = pytest.mark.alone
+
 
 def stallscope(*words):
     return subprocess.run([*STALLSCOPE, *map(str, words)], capture_output=True, text=True)

@@ -1,7 +1,10 @@
+import pytest
+
 from stallscope.analysis.report import build_report
 from tests.sandbox import STALLSCOPE, Sandbox
 
 
+@pytest.mark.alone
 def test_the_demo_shows_a_slow_link_as_network_and_heavy_decoding_as_preprocess(tmp_path):
     with Sandbox() as sandbox:
         demo = sandbox.run(*STALLSCOPE, "demo", cwd=tmp_path)

@@ -39,6 +39,7 @@ def test_a_recompile_in_the_measured_steps_is_named_and_is_not_compute(launch):
     assert not any("compiled" in note for note in compiled(launch, "step").trial["notes"])
 
 
+@pytest.mark.alone
 def test_a_model_that_is_inlined_into_a_compiled_step_counts_as_compute(launch):
     steps = compiled(launch, "step-alone").table("steps").query("not warmup")
     assert steps["forward_ns"].median() > 3 * steps["host_ns"].median()

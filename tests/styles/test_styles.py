@@ -27,6 +27,8 @@ STEPS, STOP = 12, 9
 
 each_style = pytest.mark.parametrize("name", STYLES)
 
+pytestmark = pytest.mark.alone
+
 
 def batch_of_four(name):
     """The script's flag and the setting. Without a DataLoader only the script's own flag can set the size."""

@@ -15,6 +15,7 @@ FINDINGS = {
 }
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("case", [case for case in CASES if case.name in FINDINGS], ids=lambda case: case.name)
 def test_the_verdict_names_the_fault_and_its_rank(case, tmp_path):
     if reason := unavailable(case):

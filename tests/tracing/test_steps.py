@@ -74,6 +74,7 @@ def test_the_slow_one_of_two_loaders_can_be_told(traced):
     assert sorted(waits > 25e6) == [False, True]
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("style", ["validate-loader", "validate-inline"])
 def test_validation_is_kept_out_of_the_step(traced, style):
     steps = traced(style).table("steps").query("step >= 5")
