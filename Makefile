@@ -6,9 +6,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# pip compiles on one core. torch ships a file in a newer Python's syntax, which fails to compile and is never imported.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib || true
 	touch $@
 
 demo: install
