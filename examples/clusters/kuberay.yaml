@@ -1,5 +1,5 @@
 # A head and two GPU workers on Kubernetes, for KubeRay 1.6 or later. NOT LAUNCHED: its pod templates and network
-# policy have passed the Kubernetes schema, but it has never run, and the RayCluster has not met KubeRay's own schema.
+# policy have passed the Kubernetes schema, and its other fields were only read against KubeRay's API types.
 #
 # YOUR_IMAGE needs bash, wget, Ray 2.61.0, this project (`pip install .`) and what your training script imports.
 #
