@@ -56,6 +56,13 @@ class Budget:
     def part_ms(self, *parts: str) -> float:
         return sum(float(self.parts[part].mean()) for part in parts if part in self.parts)
 
+    @cached_property
+    def model_blocked_ms(self) -> float:
+        """Of `compute` and `straggler`: what the awaited rank spent blocked inside the model's calls."""
+        if (blocked := self.recorded.get("model_blocked")) is None:
+            return 0.0
+        return float((blocked if self.last is None else blocked[self.last, np.arange(len(self.last))]).mean())
+
     def own_ms(self, *parts: str) -> np.ndarray:
         """Each rank's own mean time in these parts."""
         means = (self.own[part].mean(axis=1, dtype=float) for part in parts if part in self.own)

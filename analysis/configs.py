@@ -12,7 +12,7 @@ from . import statistics
 from .findings import Finding, by_weight
 from .startup import startup_verdict
 from .trial_report import PACE_KEYS, Entry
-from .verdict import NO_BATCH_SOURCE, Culprit, Verdict, cannot_tell, leading_cause, stated
+from .verdict import CAVEATS, Culprit, Verdict, cannot_tell, leading_cause, stated
 
 
 def usable(trials: Sequence[Entry]) -> list[Entry]:
@@ -91,7 +91,7 @@ def _verdict(entry: Entry, trials: Sequence[Entry]) -> Verdict:
         return cannot_tell(f"the repeats disagree ({named}): add repeats, on a quieter machine if you can")
     culprit, votes = Counter(Culprit(verdict["rank"], verdict["host"]) for verdict in agreeing).most_common(1)[0]
     verdict = stated(cause, entry["budget_ms"], entry["step_ms"], culprit if 2 * votes > len(verdicts) else Culprit())
-    verdict["summary"] += NO_BATCH_SOURCE * agreeing[0]["summary"].endswith(NO_BATCH_SOURCE)
+    verdict["summary"] += "".join(each for each in CAVEATS if any(each in one["summary"] for one in agreeing))
     return verdict
 
 

@@ -1,7 +1,7 @@
 """The one cause to look at first, whose it is, or why that cannot be told."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -16,7 +16,11 @@ _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyo
 _ALIKE_WORK = 0.75
 _FEWEST_STEPS = 3
 
-NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
+_GPU_IDLE = " The GPU is idle meanwhile, waiting for the host to launch work."
+_PROFILER = " The profiler adds to this time."
+_NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
+_MODEL_BLOCKED = " Much of it is not work on a core: something inside the model's calls blocks."
+CAVEATS = (_GPU_IDLE, _PROFILER, _NO_BATCH_SOURCE, _MODEL_BLOCKED)
 MEANING = {
     "compute": "forward, backward and the optimizer",
     "disk_io": "waiting for storage",
@@ -87,13 +91,21 @@ def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
     if budget.causes_ms[cause] is None:
         return cannot_tell("the trace does not show the model's work")
     verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
-    if cause == "host" and any(record.get("timeline") == "device" for record in trial.ranks.values()):
-        verdict["summary"] += " The GPU is idle meanwhile, waiting for the host to launch work."
-    if cause == "host" and trial.run["source"] == "import":
-        verdict["summary"] += " The profiler adds to this time."
-    if cause == "host" and trial.run["source"] != "import" and not len(budget.batches["rank"]):
-        verdict["summary"] += NO_BATCH_SOURCE
+    verdict["summary"] += "".join(_caveats(trial, budget, cause))
     return verdict
+
+
+def _caveats(trial: Trial, budget: Budget, cause: str) -> Iterator[str]:
+    if cause in ("compute", "straggler") and budget.model_blocked_ms >= VERDICT_SHARE * budget.step_ms:
+        yield _MODEL_BLOCKED
+    if cause != "host":
+        return
+    if any(record.get("timeline") == "device" for record in trial.ranks.values()):
+        yield _GPU_IDLE
+    if trial.run["source"] == "import":
+        yield _PROFILER
+    elif not len(budget.batches["rank"]):
+        yield _NO_BATCH_SOURCE
 
 
 def _reason_to_doubt(trial: Trial, budget: Budget | None) -> str | None:

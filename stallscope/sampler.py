@@ -38,6 +38,7 @@ Reading = tuple[str, str, float]
 _CPU_SHARE = 0.002  # of one core, for each of the two kinds of reading
 _TICK_S = 0.025
 _MOST_ROWS = 200_000
+_MOST_THREADS = 16
 
 
 class StateWatch:
@@ -55,10 +56,16 @@ class StateWatch:
         return ((metric, str(rank), seconds) for (metric, rank), seconds in self._seconds.items())
 
 
-def _waiting(pid: int) -> int:
-    state = machine.read_text(f"/proc/{pid}/stat").rpartition(") ")[2][:1]
+def _waiting(pid: int, *, any_thread: bool = False) -> int:
+    """Of a process and its descendants. A loader worker may read in threads of its own."""
+    threads = [str(pid)]
+    if any_thread:
+        with suppress(OSError):
+            threads = os.listdir(f"/proc/{pid}/task")
+    states = (machine.read_text(f"/proc/{pid}/task/{each}/stat").rpartition(") ")[2][:1] for each in threads)
     children = machine.read_text(f"/proc/{pid}/task/{pid}/children").split()
-    return (state == "D") + sum(_waiting(int(child)) for child in children)
+    waiting = len(threads) > _MOST_THREADS or "D" in states  # what is too costly to look at is not ruled out
+    return waiting + sum(_waiting(int(child), any_thread=True) for child in children)
 
 
 class NodeSampler:

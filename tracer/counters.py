@@ -48,6 +48,24 @@ class ThreadCounters:
         return runq, blocked, (now[2] - last[2]) * _BLOCK_BYTES, (now[3] - last[3]) * _BLOCK_BYTES, now[4] - last[4]
 
 
+class OtherThreads:
+    """What this process does outside the calling thread, in threads that have ended too."""
+
+    def __init__(self) -> None:
+        self._last = self._read()
+
+    @staticmethod
+    def _read() -> tuple[int, int, int]:
+        process, own = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(_RUSAGE)
+        cpu = time.process_time_ns() - time.thread_time_ns()
+        return cpu, (process.ru_inblock - own.ru_inblock) * _BLOCK_BYTES, process.ru_majflt - own.ru_majflt
+
+    def advance(self) -> list[int]:
+        """Since the last call: time on cores, bytes read and major faults."""
+        last, self._last = self._last, self._read()
+        return [max(0, now - before) for now, before in zip(self._last, last, strict=True)]
+
+
 class ThreadGroup:
     """The scheduler's counters of some other threads of this process."""
 

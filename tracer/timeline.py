@@ -10,13 +10,15 @@ from .counters import ThreadCounters
 
 # Phases, then the other accumulators: indices into `Timeline.totals`, in the order of TOTALS.
 HOST, LOSS, DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, CHECKPOINT, GC, TRACER = range(10)
-RUNQ, READ, BLOCKED, READ_BYTES, WRITE_BYTES, SAMPLES, VALIDATION, H2D = range(10, len(TOTALS))  # H2D is a phase too
+RUNQ, READ, BLOCKED, READ_BYTES, WRITE_BYTES, SAMPLES, VALIDATION, MODEL_BLOCKED = range(10, 18)
+H2D = TOTALS.index("h2d_ns")  # a phase too
+MODEL = (FORWARD, BACKWARD, OPTIMIZER)
 
 # Reading the kernel's counters costs some microseconds, so a span shorter than this counts as spent on a core.
 # A thread that loses its core, or waits for a slow disk, is away for longer.
 SHORT_NS = 400_000
 # Time blocked inside the model is compute anyway, and a wait for a core that is missed there shows in the next reading.
-_SHORT_BY_PHASE = [4 * SHORT_NS if phase in (FORWARD, BACKWARD, OPTIMIZER) else SHORT_NS for phase in range(H2D + 1)]
+_SHORT_BY_PHASE = [4 * SHORT_NS if phase in MODEL else SHORT_NS for phase in range(H2D + 1)]
 _LARGE_WRITE_BYTES = 256 * 1024  # more than a logger writes at once
 
 
@@ -61,7 +63,6 @@ class Timeline:
         self.batches: list[tuple[int, ...]] = []
         self.stalls: dict[int, Stall] = {}  # by phase; the probe that began the wait takes it
         self.short_waits_ns = 0  # spans too short to read that are known to be blocked
-        self.compute_blocked_ns = 0
 
     def follow_this_thread(self) -> None:
         self.thread, self.counters, self._read_at = get_ident(), ThreadCounters(), perf_counter_ns()
@@ -106,7 +107,8 @@ class Timeline:
             totals[phase] += span - blocked
         else:
             totals[phase] += span
-            self.compute_blocked_ns += blocked
+            if phase in MODEL:
+                totals[MODEL_BLOCKED] += blocked
 
     def snapshot(self) -> Snapshot:
         """The state as of the last switch."""
@@ -125,6 +127,5 @@ class Timeline:
     def clear(self) -> None:
         self.totals = [0] * len(TOTALS)
         self.collectives, self.batches = [], []
-        self.compute_blocked_ns = 0
         if self.device is not None:
             self.device.clear()

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch.utils.data._utils import fetch, pin_memory  # private: a batch is made in the fetchers, with no hook
 
-from .counters import ThreadCounters
+from .counters import OtherThreads, ThreadCounters
+
+_FEEDER_NS = 2_000_000  # about what the worker's other thread takes to send the previous batch
 
 
 class Stamped:
@@ -41,7 +43,7 @@ class WorkerStart:
 class _Stamper:
     def __init__(self, worker: int) -> None:
         self._worker = worker
-        self._counters = ThreadCounters()
+        self._counters, self._helpers = ThreadCounters(), OtherThreads()
         self._fetcher: object = None
         self._fetching = False
 
@@ -51,6 +53,7 @@ class _Stamper:
                 return original(fetcher, indices)
             first, self._fetcher = fetcher is not self._fetcher, fetcher
             woken_late = self._counters.advance(0)[0]
+            self._helpers.advance()
             self._fetching, start = True, perf_counter_ns()
             try:
                 batch = original(fetcher, indices)
@@ -58,6 +61,10 @@ class _Stamper:
                 self._fetching = False
             span = perf_counter_ns() - start
             runq, blocked, read, _, faults = self._counters.advance(span)
+            # A data set that reads or decodes in threads of its own is blocked while they do.
+            helpers_cpu, helpers_read, helpers_faults = self._helpers.advance()
+            blocked = max(0, blocked - helpers_cpu) if helpers_cpu > _FEEDER_NS else blocked
+            read, faults = read + helpers_read, faults + helpers_faults
             storage = blocked if read or faults else 0
             times = (max(0, span - runq - blocked), runq + woken_late, storage, blocked - storage)
             return Stamped(batch, (self._worker, first, start - woken_late, *times, read, faults))

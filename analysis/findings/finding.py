@@ -31,6 +31,7 @@ KINDS = {
     "uneven_work": "Ranks take turns at being the slowest.",
     "garbage_collection": "Python's garbage collector pauses the loop.",
     "blocking_call": "Something in the loop blocks, such as a logger.",
+    "blocked_in_model": "Something inside the model's calls blocks, and counts as compute.",
     "python_overhead": "Python between the passes takes time.",
     "rare_stalls": "A few long steps weigh on the mean.",
     "memory_growth": "Loader workers' memory grows.",

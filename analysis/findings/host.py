@@ -12,6 +12,7 @@ from .finding import Finding, TimedEvidence, finding
 _STALL_FACTOR = 3  # times the median step
 _RARE_SHARE = 0.2
 _NOTABLE_SHARE = 0.05
+_MODEL_BLOCKED_SHARE = 0.1  # a training thread also waits a little for its intra-op threads
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
@@ -30,7 +31,26 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest), "blocked")
     if evidence.notable("host", share=_NOTABLE_SHARE):
         yield evidence.costing(_python_overhead(evidence), "host")
+    if evidence.budget.model_blocked_ms >= _MODEL_BLOCKED_SHARE * evidence.budget.step_ms > 0:
+        yield _blocked_in_model(evidence)
     yield from _rare_stalls(evidence)
+
+
+def _blocked_in_model(evidence: TimedEvidence) -> Finding:
+    budget = evidence.budget
+    blocked = budget.model_blocked_ms
+    found = finding(
+        "blocked_in_model",
+        f"For {wording.ms(blocked)} a step, forward, backward or the optimizer is blocked, on no core.",
+        "Look for a logger, a lock, a request or a sleep in forward, in training_step and in hooks.",
+        blocked_ms=blocked,
+    )
+    on_every_rank = float(budget.recorded["model_blocked"].min(axis=0).mean())
+    found = evidence.costing(
+        found, "straggler" if budget.last is not None and on_every_rank < blocked / 2 else "compute"
+    )
+    found["at_stake_ms"] = min(blocked, found["at_stake_ms"] or 0)
+    return found
 
 
 def _python_overhead(evidence: TimedEvidence) -> Finding:

@@ -21,7 +21,7 @@ from stallscope.settings import as_text
 
 from .jobs import JOBS, Job, run, unavailable
 
-REPEATS = 3
+REPEATS = 7
 
 
 def record(job: Job, folder: Path) -> None:

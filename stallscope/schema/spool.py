@@ -25,6 +25,7 @@ TOTALS = (
     "write_bytes",
     "samples",
     "validation_ns",
+    "model_blocked_ns",
     "h2d_ns",
 )
 # Consecutive rows with one step number are parts of one step. A row owns the next `collectives` and `batches` rows.

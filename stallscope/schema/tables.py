@@ -40,6 +40,10 @@ STEPS = (
     Column("write_bytes", "Bytes written during `checkpoint_ns`."),
     Column("read_bytes", "Bytes read from storage during `read_ns`."),
     *STEP_PARTS,
+    Column(
+        "model_blocked_ns",
+        "Of the forward pass, the backward pass and the optimizer: blocked, on no core. Null on a GPU.",
+    ),
 )
 
 COLLECTIVES = (

@@ -55,8 +55,7 @@ def collect(spool: Path, trial: TrialFolder) -> list[RankRecord]:
             continue
         notes = cast(dict[str, Any], record).pop("spool")
         for name, columns in _tables(trace_path(spool, rank), notes).items():
-            if record.get("timeline") != "device":
-                columns.pop("h2d_ns", None)
+            columns.pop("model_blocked_ns" if record.get("timeline") == "device" else "h2d_ns", None)
             ranks = np.full(len(columns["step"]), rank)
             if len(ranks) or name == "steps":
                 write_table(trial.table(name, rank), name, {"rank": ranks, **columns})

@@ -1,6 +1,7 @@
 """What the tracer records of real ranks. Sleeps stand in for faults, so that a busy machine changes no answer."""
 
 import gzip
+import os
 
 import pytest
 
@@ -63,6 +64,22 @@ def test_cpu_work_in_a_worker_is_not_taken_for_blocking(traced):
     assert run.budget["preprocess"] > 5 * (run.budget["input_other"] + run.budget["disk_io"])
 
 
+@pytest.mark.parametrize(("habit", "column"), [("decode", "fetch_cpu_ns"), ("remote", "fetch_blocked_ns")])
+def test_a_workers_helper_threads_count_as_what_they_do(traced, habit, column):
+    assert traced(habit, "fork", "pool").table("batches").query("step >= 5")[column].median() > 20e6
+
+
+def test_reads_in_a_workers_helper_threads_are_evidence_of_storage(traced, tmp_path):
+    with open(tmp_path / "sample", "wb", buffering=0) as file:
+        file.write(os.urandom(500_000))
+        os.fsync(file.fileno())
+    if not traced("uncached", "fork", name="direct").table("batches")["read_bytes"].any():
+        pytest.skip("the temporary folder's file system counts no reads")
+    batches = traced("uncached", "fork", "pool").table("batches")
+    assert batches["read_bytes"].sum() >= 500_000
+    assert batches.query("read_bytes > 0")["fetch_blocked_ns"].sum() == 0
+
+
 def test_an_iterable_data_set_is_followed_into_its_worker(traced):
     run = traced("stream")
     assert (run.table("batches").query("step >= 5")["fetch_blocked_ns"] > 25e6).all()
@@ -100,6 +117,24 @@ def test_waiting_for_one_rank_is_charged_to_what_it_did(traced, habit, cause, ra
     assert run.budget[cause] > 25
     assert run.budget[cause] > 2 * run.budget["network"]
     assert next(each["rank"] for each in run.trial["findings"] if each["cause"] == cause) == rank
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("habit", "cause", "rank"), [("blocking-hook", "compute", None), ("slow-rank", "straggler", 1)]
+)
+def test_blocking_inside_the_model_is_not_passed_off_as_work(traced, habit, cause, rank):
+    trial = traced(habit).trial
+    (found,) = (each for each in trial["findings"] if each["kind"] == "blocked_in_model")
+    assert (found["cause"], found["rank"]) == (cause, rank)
+    assert found["evidence"]["blocked_ms"] > 80
+    assert trial["verdict"]["cause"] == cause and "blocks" in trial["verdict"]["summary"]
+
+
+def test_work_inside_the_model_is_not_called_blocking(traced):
+    run = traced("busy-hook")
+    assert run.budget["compute"] > 25
+    assert "blocked_in_model" not in run.kinds
 
 
 def test_accumulating_without_no_sync_reduces_twice_a_step(traced):

@@ -9,7 +9,7 @@ from stallscope import machine
 
 from ..counters import ThreadGroup, native_threads
 from ..identity import stored_environment
-from ..timeline import BACKWARD, FORWARD, OPTIMIZER, RUNQ
+from ..timeline import BACKWARD, FORWARD, MODEL, MODEL_BLOCKED, OPTIMIZER, RUNQ
 from .guard import Guard
 from .waits import Waits
 
@@ -62,8 +62,9 @@ class ProcessProbe:
             return
         delay = max((runq for _, runq in self._pool.advance()), default=0)
         # Only what is certain: time blocked on them, and their delay beyond our own, which may have been the same time.
-        lost = min(delay, compute, self._timeline.compute_blocked_ns + max(0, delay - totals[RUNQ]))
-        for phase in (FORWARD, BACKWARD, OPTIMIZER):
+        lost = min(delay, compute, totals[MODEL_BLOCKED] + max(0, delay - totals[RUNQ]))
+        totals[MODEL_BLOCKED] = max(0, totals[MODEL_BLOCKED] - lost)
+        for phase in MODEL:
             share = lost * totals[phase] // compute
             totals[phase] -= share
             totals[RUNQ] += share

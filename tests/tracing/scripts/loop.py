@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,12 @@ def spin(seconds):
         pass
 
 
+def read_uncached(path):
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.read()
+
+
 class Rows(Dataset):
     def __init__(self, length=256, pause=0.0):
         self.length, self.pause = length, pause
@@ -32,6 +39,13 @@ class Rows(Dataset):
         return self.length
 
     def __getitem__(self, index):
+        if "pool" not in HABITS:
+            return self.row(index)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.row, index).result()
+
+    def row(self, index):
+        read_uncached("sample") if "uncached" in HABITS else None
         time.sleep(self.pause) if self.pause else None
         spin(PAUSE_S / 4) if "decode" in HABITS else None
         return torch.full((8,), index / 256), index % 2
@@ -91,6 +105,10 @@ def main():
     rank = dist.get_rank()
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 2)))
+    if "blocking-hook" in HABITS:
+        model.module.register_forward_hook(lambda *_: time.sleep(3 * PAUSE_S))
+    if "busy-hook" in HABITS:
+        model.module.register_forward_hook(lambda *_: spin(PAUSE_S))
     teacher = nn.Linear(8, 2).eval()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loader, extra = (
