@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import socket
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,19 @@ def cpu_quota() -> float | None:
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
+
+
+def read_limits() -> dict[str, int]:
+    """The tightest limits on this process's reads of any disk: `bytes_per_s` and `reads_per_s`, where set."""
+    limits = {}
+    for name, unit in (("bytes_per_s", "bps"), ("reads_per_s", "iops")):
+        found = []
+        for folder in cgroup_folders("blkio"):
+            found += re.findall(rf"\br{unit}=(\d+)", read_text(folder / "io.max"))
+            found += read_text(folder / f"blkio.throttle.read_{unit}_device").split()[1::2]
+        if found:
+            limits[name] = min(map(int, found))
+    return limits
 
 
 def memory_limit_bytes() -> int | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from time import perf_counter_ns
+from time import perf_counter_ns, process_time_ns
 from typing import Any
 
 from torch.utils.data._utils import fetch, pin_memory  # private: a batch is made in the fetchers, with no hook
@@ -46,6 +46,7 @@ class _Stamper:
         self._counters, self._helpers = ThreadCounters(), OtherThreads()
         self._fetcher: object = None
         self._fetching = False
+        self._accounted_ns = 0  # of the process's CPU time
 
     def stamping(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def stamped_fetch(fetcher: Any, indices: Any) -> Any:
@@ -63,10 +64,13 @@ class _Stamper:
             runq, blocked, read, _, faults = self._counters.advance(span)
             # A data set that reads or decodes in threads of its own is blocked while they do.
             helpers_cpu, helpers_read, helpers_faults = self._helpers.advance()
-            blocked = max(0, blocked - helpers_cpu) if helpers_cpu > _FEEDER_NS else blocked
+            helpers_cpu *= helpers_cpu > _FEEDER_NS
+            own_cpu, blocked = max(0, span - runq - blocked), max(0, blocked - helpers_cpu)
             read, faults = read + helpers_read, faults + helpers_faults
             storage = blocked if read or faults else 0
             times = (max(0, span - runq - blocked), runq + woken_late, storage, blocked - storage)
-            return Stamped(batch, (self._worker, first, start - woken_late, *times, read, faults))
+            before, self._accounted_ns = self._accounted_ns, process_time_ns()
+            upkeep = max(0, self._accounted_ns - before - own_cpu - helpers_cpu)
+            return Stamped(batch, (self._worker, first, start - woken_late, *times, read, faults, upkeep))
 
         return stamped_fetch

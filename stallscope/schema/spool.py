@@ -47,6 +47,7 @@ BATCH_ROW = (
     "fetch_blocked_ns",
     "read_bytes",
     "major_faults",
+    "upkeep_cpu_ns",
 )
 
 

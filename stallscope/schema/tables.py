@@ -78,6 +78,7 @@ BATCHES = (
     Column("fetch_blocked_ns", "Making the batch: blocked, with no evidence of why."),
     Column("read_bytes", "Bytes read from storage, not from the page cache, for this batch."),
     Column("major_faults", "Page faults that went to storage: reads of memory-mapped files, or swap."),
+    Column("upkeep_cpu_ns", "The worker's other CPU time since its previous batch: sending that one, or starting."),
     Column("batch_bytes", "The size of the batch's tensors."),
 )
 

@@ -58,17 +58,8 @@ class Fetches:
             rows, stated = leading_size(tensors), source.facts["batch_size"]
             timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
         if made_by is None:
-            made_by = (
-                worker,
-                source.fresh,
-                start,
-                wait - runq - storage - blocked,
-                runq,
-                storage,
-                blocked,
-                read,
-                faults,
-            )
+            times = (wait - runq - storage - blocked, runq, storage, blocked)
+            made_by = (worker, source.fresh, start, *times, read, faults, 0)
         source.fresh = batch is OPENED
         timeline.batches.append((source.index, start, wait, runq, size, *made_by))
         if batch is RAISED:
