@@ -50,17 +50,14 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
-def read_limits() -> dict[str, int]:
-    """The tightest limits on this process's reads of any disk: `bytes_per_s` and `reads_per_s`, where set."""
-    limits = {}
-    for name, unit in (("bytes_per_s", "bps"), ("reads_per_s", "iops")):
-        found = []
-        for folder in cgroup_folders("blkio"):
-            found += re.findall(rf"\br{unit}=(\d+)", read_text(folder / "io.max"))
-            found += read_text(folder / f"blkio.throttle.read_{unit}_device").split()[1::2]
-        if found:
-            limits[name] = min(map(int, found))
-    return limits
+def read_limit() -> dict[str, int] | None:
+    """The tightest limit on how fast this process reads any disk, and the inode of the cgroup that sets it."""
+    limits = []
+    for folder in cgroup_folders("blkio"):
+        rates = re.findall(r"\brbps=(\d+)", read_text(folder / "io.max"))
+        rates += read_text(folder / "blkio.throttle.read_bps_device").split()[1::2]
+        limits += [{"bytes_per_s": int(rate), "cgroup": folder.stat().st_ino} for rate in rates if int(rate)]
+    return min(limits, key=lambda limit: limit["bytes_per_s"], default=None)
 
 
 def memory_limit_bytes() -> int | None:

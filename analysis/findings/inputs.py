@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
+from ..read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
 from .finding import Finding, TimedEvidence, finding
 
@@ -35,11 +36,22 @@ def _per_step(evidence: TimedEvidence, column: str) -> np.ndarray:
 def _storage(evidence: TimedEvidence) -> Finding:
     budget = evidence.budget
     worst = int(budget.own_ms("loader_storage", "read").argmax())
-    read = float(_per_step(evidence, "read_bytes")[worst] + budget.recorded["read_bytes"][worst].mean())
+    read = float(bytes_per_step(budget)[worst])
     faults = float(_per_step(evidence, "major_faults")[worst])
     speed = read / budget.step_ms * 1000
     facts = {"read_bytes_per_step": read, "read_bytes_per_s": speed, "major_faults_per_step": faults}
     amount = f"{wording.size(read)} a step from storage, at {wording.size(speed)}/s"
+    limit = next((each for each in read_limits(evidence.trial, budget) if worst in each.ranks), None)
+    if limit and limit.used >= AT_LIMIT:
+        return finding(
+            "page_faults" if faults >= 0.5 else "slow_storage",
+            f"A rank reads {amount}. A cgroup allows {wording.counted(len(limit.ranks), 'rank')} "
+            f"{wording.size(limit.bytes_per_s)}/s in all, so a faster disk would not help.",
+            "Raise the container's limit on reads (io.max), or let the data fit in the page cache.",
+            {"storage.cache": "warm"},
+            **facts,
+            limit_bytes_per_s=limit.bytes_per_s,
+        )
     if faults >= 0.5:
         return finding(
             "page_faults",

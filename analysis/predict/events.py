@@ -65,6 +65,10 @@ class Cores:
         self._tasks: list[tuple[float, int, float, Thread]] = []
         self._order = count()
 
+    @property
+    def full(self) -> bool:
+        return self._runnable >= self._capacity
+
     def use(self, work: float, threads: float = 1) -> Asleep:
         """Wake the running thread once `threads` threads have each had `work` of CPU time."""
         clock = self._clock

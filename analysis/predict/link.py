@@ -14,7 +14,6 @@ from .recording import COMPUTE, Recording
 GLOO_MS_PER_BYTE = 1e-6  # of CPU time, in the kernel's TCP and in summing
 HOP_MS = {"gloo": 0.4, "nccl": 0.01}
 
-_GLOO_SEGMENT_BYTES = 2**20
 _LINK_BOUND = 2  # traffic that takes this many times the backend's own work is held back by the link
 _SMALL_BYTES = 64 * 1024
 
@@ -56,12 +55,6 @@ def ring(ranks: int) -> float:
 def hops(backend: str, ranks: int) -> float:
     """gloo passes each message round a ring twice. NCCL turns to a tree where that is shorter."""
     return min(2 * (ranks - 1), 4 * math.log2(ranks) if backend == "nccl" else math.inf)
-
-
-def wire_bytes(backend: str, ranks: int, payload: float) -> float:
-    """gloo cuts a message into at least two segments for each rank, and the ring idles while they first go round."""
-    filling = (ranks - 1) * min(_GLOO_SEGMENT_BYTES, payload / (2 * ranks)) if backend == "gloo" else 0
-    return payload * ring(ranks) + filling
 
 
 def link_of(recording: Recording) -> Link:
@@ -116,12 +109,11 @@ def _paced_by_gradients(link: Link, recording: Recording) -> Link:
     latency = HOP_MS[link.backend] * hops(link.backend, link.ranks)
     paces, efforts = [], []
     for index, (ready, _) in enumerate(link.buckets):
-        payloads = [share * link.payload_bytes for _, share in link.buckets[index:]]
-        took, fixed = exposed + (1 - ready) * backward, latency * len(payloads)
-        paces.append(
-            max(took - fixed, took / 2) / max(1, sum(wire_bytes(link.backend, link.ranks, p) for p in payloads))
-        )
-        efforts.append(took / (fixed + sum(payloads) * ring(link.ranks) * GLOO_MS_PER_BYTE))
+        shares = [share for _, share in link.buckets[index:]]
+        sent = sum(shares) * link.payload_bytes * ring(link.ranks)
+        took, fixed = exposed + (1 - ready) * backward, latency * len(shares)
+        paces.append(max(took - fixed, took / 2) / max(1, sent))
+        efforts.append(took / (fixed + sent * GLOO_MS_PER_BYTE))
     return _judged(link, recording, min(paces), min(efforts))
 
 

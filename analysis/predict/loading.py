@@ -14,7 +14,7 @@ from .storage import DiskFit
 
 # Milliseconds of CPU time, for a run that had no workers. Forking, exiting and copying on write all walk the pages
 # of a process that has imported torch; a batch's tensors travel as file descriptors, each over a new connection.
-_TYPICAL = {"fork": 15.0, "boot": 15.0, "stop": 15.0, "rewarm": 15.0, "send": 1.0, "receive": 1.5}
+_TYPICAL = {"fork": 15.0, "boot": 15.0, "stop": 15.0, "rewarm": 15.0, "send": 1.5, "receive": 1.5}
 _SEND_MS_PER_BYTE = 0.5e-6  # fresh shared memory is faulted in
 _START_COSTS = ("fork", "boot", "stop", "rewarm")
 _MOST_ROWS = 20_000
@@ -36,6 +36,10 @@ def worker_costs(recording: Recording) -> dict[str, float]:
         moving = np.clip(rows["start_ns"] + rows["wait_ns"] - made - rows["wait_runq_ns"], 0, None)
         costs["receive"] = min(float(np.median(moving[late])) / NS_PER_MS, _TYPICAL["receive"])
 
+    upkeep = rows.get("upkeep_cpu_ns", own * 0) / NS_PER_MS
+    if upkeep[sending := real & measured & ~rows["first"]].any():
+        costs["send"] = float(upkeep[sending].mean())
+
     before_batch = np.append(real[1:], False)
     opening, stopping = ~real & before_batch, ~real & ~before_batch & measured
     if recording.loader.get("persistent_workers") or not (opening & measured).any():
@@ -51,7 +55,7 @@ def worker_costs(recording: Recording) -> dict[str, float]:
         costs["fork"] = float(own[opening].mean()) / number
         late = np.maximum(rows["fetch_start_ns"][firsts] - rows["start_ns"][firsts], 0) / NS_PER_MS
         on_core = rows["fetch_cpu_ns"][firsts] / np.maximum(rows["fetch_cpu_ns"] + rows["fetch_runq_ns"], 1)[firsts]
-        costs["boot"] = float((late * on_core).mean()) + recording.first_batch_ms
+        costs["boot"] = float((upkeep[firsts] if upkeep.any() else late * on_core).mean()) + recording.first_batch_ms
     return costs
 
 

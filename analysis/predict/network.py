@@ -8,12 +8,13 @@ import numpy as np
 from stallscope.schema import Settings
 from stallscope.units import parse_bandwidth, parse_size
 
-from .link import GLOO_MS_PER_BYTE, HOP_MS, Link, hops, ring, wire_bytes
+from .link import GLOO_MS_PER_BYTE, HOP_MS, Link, hops, ring
 from .replay import Traffic, Transfer
 from .scenario import Assumptions, Scenario
 
 # Guesses, since no run measures them.
 _HALVING_MS_PER_BYTE = {"gloo": 0.5e-6, "nccl": 0.005e-6}  # casting a byte of gradients down and up again
+_TURN_MS = 3.0  # a time slice of Linux's scheduler: what gloo waits for a busy core at each hop
 _GLOO_POLLING = 0.4  # of a core, for as long as gloo waits for the link
 
 _ETHERNET_PAYLOAD = 1448 / 1514
@@ -47,10 +48,11 @@ def collectives(
     latency = HOP_MS[link.backend] * hops(link.backend, before) * more_hops * effort
 
     def transfer(payload: float, count: int) -> Transfer:
-        wire = count * wire_bytes(link.backend, ranks, payload / count) * ms_per_byte
+        wire = payload * ring(ranks) * ms_per_byte
         own_work = count * latency + payload * ring(ranks) * GLOO_MS_PER_BYTE * effort
         cpu = own_work + wire * min(1, _GLOO_POLLING * assumed.guessed_costs) if link.backend == "gloo" else 0
-        return Transfer((wire + count * latency) * costs, min(cpu, max(own_work, wire)) * costs)
+        queueing = count * hops(link.backend, ranks) * _TURN_MS * assumed.guessed_costs * bool(cpu and wire)
+        return Transfer((wire + count * latency) * costs, min(cpu, max(own_work, wire)) * costs, queueing * costs)
 
     def repriced(spent: np.ndarray, sent: np.ndarray, bytes_growth: float, hops_growth: float) -> list[float]:
         """Blocking collectives are replayed as they were, but for what the change does to them."""

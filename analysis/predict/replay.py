@@ -21,6 +21,7 @@ class Transfer(NamedTuple):
 
     wire: float
     cpu: float
+    queueing: float = 0  # more time on the wire where its threads find no core free
 
 
 class Step(NamedTuple):
@@ -120,8 +121,11 @@ class _Link:
 
     def carry(self) -> Thread:
         clock, moved, asked = self._clock, Counter(self._clock), 0
-        for index, (wire, cpu) in enumerate(self._transfers):
+        for index, (wire, cpu, queueing) in enumerate(self._transfers):
             yield self._complete.reach(index + 1)
+            if queueing:
+                yield clock.sleep(0)  # the rank that came last goes on with its work
+                wire += queueing * any(cores.full for cores, _ in self._cores)
             for cores, ranks in self._cores if cpu else ():
                 clock.wake(self._move(cores, cpu, ranks, moved))
                 asked += 1

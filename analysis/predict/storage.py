@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..grid import NS_PER_MS
+from ..read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .recording import Recording
 
 _BURSTY = 0.3  # the quickest reads take less than this share of the mean: a rate limit, not a slow device
@@ -37,11 +38,27 @@ def fit_disk(recording: Recording, ranks: list[int], outlook: int) -> DiskFit:
     spans = blocked + sum(rows[f"fetch_{kind}_ns"][reading] for kind in ("cpu", "runq", "blocked")) / NS_PER_MS
     starts = (rows["fetch_start_ns"][reading] - rows["fetch_start_ns"][reading].min()) / NS_PER_MS
     busy = _busy_ms(starts, spans, blocked / spans)
+    if pace := _limited_ms_per_byte(recording, ranks):
+        if pace * read.sum() > AT_LIMIT * elapsed:  # the waits were the limit's, and hide those of the device
+            return DiskFit(0, pace, quickest * limited, 0, _CREDIT_MS)
+        if pace * read.sum() > busy or outlook < 0:
+            return DiskFit(0, pace, 0, 1, _CREDIT_MS)
     # Only a disk that held the steps back shows its limit.
     binding = read.all() and budget.part_ms("loader_storage") > _BINDING * budget.step_ms
     if binding and (limited or outlook > 0):
         return DiskFit(0, elapsed / read.sum(), quickest * limited, 0, _CREDIT_MS)
     return DiskFit(latency=1) if outlook < 0 else DiskFit(service=busy / blocked.sum())
+
+
+def _limited_ms_per_byte(recording: Recording, ranks: list[int]) -> float | None:
+    """The pace that cgroups allow these ranks together. Other hosts under the same limit keep their share of it."""
+    budget = recording.budget
+    here, read = np.isin(budget.grid.ranks, ranks), bytes_per_step(budget)
+    limits = [limit for limit in read_limits(recording.trial, budget) if here[limit.ranks].any()]
+    if sum(here[limit.ranks].sum() for limit in limits) < len(ranks):
+        return None
+    allowed = sum(limit.bytes_per_s * (read * here)[limit.ranks].sum() / read[limit.ranks].sum() for limit in limits)
+    return 1000 / allowed if allowed else None
 
 
 def _busy_ms(starts: np.ndarray, spans: np.ndarray, shares: np.ndarray) -> float:

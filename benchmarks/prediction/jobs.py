@@ -80,6 +80,21 @@ JOBS = (
         (*DIGITS, "--epoch", "6", "--workers", "2"),
         ({"loader.persistent_workers": True}, {WORKERS: 0}, {WORKERS: 4}),
     ),
+    Job(
+        "wide model, remote store, 400 Mbit",
+        (*DIGITS, "--latency-ms", "3", "--width", "48"),
+        ({LINK: "150Mbit"}, {LINK: "unlimited"}, {WORKERS: 2}, {"network.sync": False}),
+        link="400Mbit",
+        steps=25,
+    ),
+    Job(
+        "slow disk, one rank, 2 workers",
+        (*RESNET, "--workers", "2"),
+        ({WORKERS: 0}, {"storage.cache": "warm"}, {"storage.cache": "25%"}),
+        ranks=1,
+        disk_bytes_per_s=5e6,
+        steps=30,
+    ),
 )
 
 

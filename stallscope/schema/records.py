@@ -87,7 +87,7 @@ class RankRecord(TypedDict, total=False):
     loaders: list[dict[str, Any]]
     models: list[dict[str, Any]]
     cpu: dict[str, Any]
-    read_limits: dict[str, int]
+    read_limit: dict[str, int] | None
     memory: dict[str, dict[str, int]]  # PSS at the `start` and the `end` of the measured steps
     gpu: GpuRecord
     traces: list[str]  # the files that an imported rank came from

@@ -21,6 +21,7 @@ class Job:
     backward: float = 20
     decode: float = 0
     disk: float = 0
+    read_limit: dict | None = None  # each batch that waits for the disk reads 1000 bytes
     remote: float = 0
     transfer: float = 0
     gradient_bytes: int = 100_000_000
@@ -96,6 +97,7 @@ def _record(job, rank):
         "backend": "nccl" if job.gpu else "gloo",
         "startup_ns": {},
         "cpu": {"affinity": list(range(job.cores)), "threads": 1, "quota": None, "boot_id": job.boot_id},
+        "read_limit": job.read_limit,
         "loaders": [loader | job.loader],
         "models": [model | job.model],
         "memory": {"end": {"pss_bytes": 10**9 + 10**8 * job.loader.get("num_workers", 0), "workers": 0}},

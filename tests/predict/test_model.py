@@ -5,6 +5,7 @@ from pytest import approx
 
 from stallscope.analysis.predict import predict_run
 from stallscope.analysis.predict.events import Clock, Cores
+from stallscope.analysis.predict.replay import Pipeline, Rank, Step, Traffic, Transfer, Workers, replay
 from stallscope.analysis.report import build_report
 from stallscope.errors import InputError
 from tests.predict.made_up import Job, write
@@ -65,6 +66,30 @@ def test_readers_share_their_hosts_disk_and_the_interval_covers_a_disk_that_scal
     assert prediction["step_ms"] == approx(60, rel=0.04)
     assert prediction["low_ms"] < 30 + RECEIVE and prediction["high_ms"] > 85
     assert prediction["next_bottleneck"]["cause"] == "disk_io" and prediction["extrapolated"]
+
+
+def test_a_cgroups_limit_on_reads_is_the_pace_that_workers_reach(run):
+    path = run(disk=10, decode=60, read_limit={"bytes_per_s": 20_000, "cgroup": 1})  # 50 ms a batch
+    assert step_ms(path, {WORKERS: 4}) == approx(50, rel=0.04)
+    assert step_ms(run(disk=10, decode=60), {WORKERS: 4}) == approx(30 + RECEIVE, rel=0.03)
+
+
+def test_a_limit_on_reads_is_named_only_where_the_ranks_reach_it(run):
+    def storage_finding(bytes_per_s):
+        path = run(per_host=2, transfer=1, disk=69, read_limit={"bytes_per_s": bytes_per_s, "cgroup": 1})
+        return next(each for each in build_report(path)["trials"][0]["findings"] if each["kind"] == "slow_storage")
+
+    reached = storage_finding(20_000)
+    assert "A cgroup allows 2 ranks" in reached["summary"] and reached["evidence"]["limit_bytes_per_s"] == 20_000
+    for far_above_or_on_another_disk in (60_000, 5_000):
+        assert "cgroup" not in storage_finding(far_above_or_on_another_disk)["summary"]
+
+
+@pytest.mark.parametrize(("cores", "ready", "end"), [(3, 0.5, 55), (2, 0.5, 61), (2, 1, 60)])
+def test_a_transfer_waits_for_its_turn_only_where_no_core_is_free(cores, ready, end):
+    rank = Rank(0, 0, 1, Workers(), [Step(0, 0, 0, forward=0, backward=10, optimizer=0, python=0)], [])
+    pipeline = Pipeline([rank, rank], [cores], [0], [Traffic(1)], [(ready, Transfer(wire=50, cpu=0, queueing=6))])
+    assert replay(pipeline).ends.ravel() == approx([end, end])
 
 
 def test_the_cache_scales_the_reads(run):

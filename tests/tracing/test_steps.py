@@ -69,6 +69,11 @@ def test_a_workers_helper_threads_count_as_what_they_do(traced, habit, column):
     assert traced(habit, "fork", "pool").table("batches").query("step >= 5")[column].median() > 20e6
 
 
+def test_a_workers_upkeep_leaves_out_the_making_of_its_batches(traced):
+    batches = traced("decode", "fork").table("batches").query("step >= 5 and worker >= 0")
+    assert 0 < batches["upkeep_cpu_ns"].median() < batches["fetch_cpu_ns"].median() / 3
+
+
 def test_reads_in_a_workers_helper_threads_are_evidence_of_storage(traced, tmp_path):
     with open(tmp_path / "sample", "wb", buffering=0) as file:
         file.write(os.urandom(500_000))

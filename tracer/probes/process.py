@@ -45,7 +45,7 @@ class ProcessProbe:
             "boot_id": machine.read_text("/proc/sys/kernel/random/boot_id").strip(),  # hosts that share cores
             "run_queue_seen": self._timeline.counters.has_run_queue,
         }
-        session.record["read_limits"] = machine.read_limits()
+        session.record["read_limit"] = machine.read_limit()
         threads = native_threads()
         self._waits.threads.watch([thread for thread, name in threads.items() if "gloo" in name][:_MOST_WATCHED])
         if torch.get_num_threads() > 1 and self._timeline.device is None:
