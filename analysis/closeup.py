@@ -7,13 +7,12 @@ import numpy as np
 from stallscope.schema import CAUSES
 
 from .budget import Budget
-from .own_time import CAUSE_OF_PART
+from .own_time import CAUSE_OF_PART, INPUT_PARTS
 from .trial import Trial
 
 MOST_ROWS = 96
 MOST_COLUMNS = 200
 TIMELINE_RANKS = 8
-_FETCH_PARTS = ("loader_storage", "preprocess", "worker_start", "batch_transfer", "input_other", "loader_runq")
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def _ranks_to_show(own: np.ndarray, step: int) -> list[int]:
 
 
 def _in_step(budget: Budget, step: int, positions: list[int]) -> list[RankInStep]:
-    matched, parts = budget.collectives, [part for part in _FETCH_PARTS if part in budget.own]
+    matched, parts = budget.collectives, [part for part in INPUT_PARTS if part in budget.own]
     rows = np.flatnonzero(matched.step == step)
     found = []
     for position in positions:

@@ -12,13 +12,16 @@ FETCH_COLUMNS = {
     "loader_storage": "fetch_storage_ns",
     "input_other": "fetch_blocked_ns",
 }
+SAMPLER_COLUMNS = {"sampler_cpu_ns": "sampler", "sampler_blocked_ns": "sampler_blocked"}
 _IDLE_NS = 1_000_000  # a worker that paused for longer between two batches had caught up
 _DEEPEST_QUEUE = 8
 
 
 def split_waits(batches: Columns, prefetch: int) -> Columns:
     """Nanoseconds per row and part. A row's parts add up to its wait."""
-    wait, worker = batches["wait_ns"].astype(float), batches["worker"]
+    wait, worker = (batches["wait_ns"] + batches.get("background_ns", 0)).astype(float), batches["worker"]
+    sampler_cpu, sampler_blocked = (batches.get(name, 0) for name in SAMPLER_COLUMNS)
+    wait = np.maximum(wait - sampler_cpu - sampler_blocked, 0)
     span = sum((batches[column] for column in FETCH_COLUMNS.values()), np.zeros(len(wait), np.int64))
     begins = batches["fetch_start_ns"] - batches["start_ns"]  # from when the rank asked
     from_worker = worker > OWN_PROCESS
@@ -40,6 +43,8 @@ def split_waits(batches: Columns, prefetch: int) -> Columns:
     parts["loader_runq"] += overhead * starved_share
     parts["worker_start"] = starting * (1 - starved_share)
     parts["batch_transfer"] = moving * (1 - starved_share)
+    if "sampler_cpu_ns" in batches:
+        parts |= {part: batches[column] for column, part in SAMPLER_COLUMNS.items()}
     return parts
 
 

@@ -92,6 +92,11 @@ class Trial:
         """The DDP models, which are the same on every rank."""
         return next((record.get("models", []) for record in self.ranks.values()), [])
 
+    @property
+    def loads_in_background(self) -> bool:
+        loaders = (loader for record in self.ranks.values() for loader in record.get("loaders", []))
+        return any(loader.get("background_thread") for loader in loaders)
+
     def training_loaders(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for rank, record in self.ranks.items():
             yield from ((rank, loader) for loader in record.get("loaders", []) if loader.get("trains"))

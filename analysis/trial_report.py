@@ -81,6 +81,8 @@ def _epoch_s(trial: Trial, budget: Budget) -> float | None:
     """The time that the first training loader lasts at this pace."""
     batches, rank = budget.batches, int(budget.grid.ranks[0])
     for index, loader in enumerate(trial.ranks.get(rank, {}).get("loaders", [])):
+        if loader.get("background_thread"):  # it runs ahead of the steps
+            continue
         if loader.get("trains") and loader.get("batches_per_epoch") and len(batches["rank"]):
             own = {name: batches[name][batches["rank"] == rank] for name in ("rank", "step", "loader", "batch_bytes")}
             taken = ((own["loader"] == index) & (own["batch_bytes"] > 0) & (budget.grid.cells(own) >= 0)).sum()

@@ -4,6 +4,7 @@ import os
 import resource
 import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +33,12 @@ class ThreadCounters:
         self._schedstat = _open_schedstat(threading.get_native_id())
         self.has_run_queue = self._schedstat is not None
         self._last = self._read()
+
+    def close_when_dropped(self) -> "ThreadCounters":
+        """For a thread that may end long before its process."""
+        if self._schedstat is not None:
+            weakref.finalize(self, os.close, self._schedstat).atexit = False
+        return self
 
     def _read(self) -> tuple[int, int, int, int, int, int]:
         usage = resource.getrusage(_RUSAGE)

@@ -19,6 +19,10 @@ class Source:
     trains: bool = False
     validates: bool = False
     fresh: bool = True  # no batch yet in this epoch
+    # Of the wait that is under way:
+    made_by: tuple[int, ...] | None = None  # a worker's account of the batch: the spool's batch row from `worker` on
+    sampler_ns: int = 0
+    sampler_cpu_ns: int = 0
 
 
 class Validation:

@@ -43,7 +43,8 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
 def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
     machine = next((each for each in evidence.trial.machines if each["host"] == cores.host), {})
     workers, allowed = evidence.workers, len(cores.affinity)
-    wanted = cores.ranks * (cores.threads + workers)
+    loading_thread = evidence.trial.loads_in_background and not workers
+    wanted = cores.ranks * (cores.threads + workers + loading_thread)
     facts: dict[str, Any] = {
         "cores_allowed": allowed,
         "affinity": core_list(cores.affinity),
@@ -56,7 +57,7 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         "node_busy_cores": evidence.nodes.per_second("cpu_busy_s").get((cores.host, "")),
     }
     demand = f"{wording.counted(cores.ranks, 'rank')} with {wording.counted(cores.threads, 'thread')}"
-    demand += f" and {wording.counted(workers, 'worker')} each"
+    demand += f" and {'a thread that makes batches' if loading_thread else wording.counted(workers, 'worker')} each"
     supply = f"a quota of {cores.quota:g} cores" if cores.usable < allowed else wording.counted(allowed, "core")
     summary = f"{demand} on {supply}."
     if cores.threads > 1 and cores.ranks * cores.threads > cores.usable:
@@ -76,6 +77,7 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         if spare < workers:
             advice = f"Try {wording.counted(spare, 'worker')} per rank, or a node with more cores."
             return finding("too_few_cores", summary, advice, {"loader.num_workers": spare}, **facts)
-        return finding("too_few_cores", summary, "Run fewer ranks on this node, or use one with more cores.", **facts)
+        advice = f"Run fewer {'ranks' if cores.ranks > 1 else 'threads'} on this node, or use one with more cores."
+        return finding("too_few_cores", summary, advice, **facts)
     summary = f"{demand} fit on {supply}, yet wait for one: other processes, or the backend's own threads, use them."
     return finding("busy_neighbours", summary, "Look at what else runs on the node, or leave a core free.", **facts)

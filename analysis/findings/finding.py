@@ -16,6 +16,7 @@ KINDS = {
     "page_faults": "Memory-mapped data is not in the page cache.",
     "checkpoint_writes": "The loop waits for files to be written.",
     "heavy_preprocessing": "Making batches takes more CPU time than the workers can hide.",
+    "slow_sampler": "Choosing each batch's indices takes time, which workers cannot hide.",
     "worker_restarts": "Loader workers start again in every epoch.",
     "batch_transfer": "Moving finished batches from the workers to the rank is slow.",
     "input_wait": "The loader blocks on something that is not a disk.",

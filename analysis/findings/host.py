@@ -39,10 +39,13 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
 def _blocked_in_model(evidence: TimedEvidence) -> Finding:
     budget = evidence.budget
     blocked = budget.model_blocked_ms
+    advice = "Look for a logger, a lock, a request or a sleep in forward, in training_step and in hooks."
+    if evidence.trial.loads_in_background and not evidence.workers:
+        advice = f"The thread that makes the batches may hold the GIL: give its loader workers. Else {advice.lower()}"
     found = finding(
         "blocked_in_model",
         f"For {wording.ms(blocked)} a step, forward, backward or the optimizer is blocked, on no core.",
-        "Look for a logger, a lock, a request or a sleep in forward, in training_step and in hooks.",
+        advice,
         blocked_ms=blocked,
     )
     on_every_rank = float(budget.recorded["model_blocked"].min(axis=0).mean())

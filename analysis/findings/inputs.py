@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
+from ..input_waits import SAMPLER_COLUMNS
 from ..read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
 from .finding import Finding, TimedEvidence, finding
@@ -16,6 +17,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         (_storage, ("loader_storage", "read")),
         (_checkpoints, ("checkpoint",)),
         (_preprocessing, ("preprocess",)),
+        (_sampler, tuple(sorted(("sampler", "sampler_blocked"), key=evidence.budget.part_ms, reverse=True))),
         (_restarts, ("worker_start",)),
         (_transfer, ("batch_transfer",)),
         (_other_wait, ("input_other",)),
@@ -102,6 +104,17 @@ def _preprocessing(evidence: TimedEvidence) -> Finding:
     return finding("heavy_preprocessing", summary, advice, **facts)
 
 
+def _sampler(evidence: TimedEvidence) -> Finding:
+    cpu_ms, blocked_ms = (float(_per_step(evidence, column).max()) / 1e6 for column in SAMPLER_COLUMNS)
+    return finding(
+        "slow_sampler",
+        f"The sampler takes {wording.ms(cpu_ms + blocked_ms)} a step. It runs in the rank, so workers do not hide it.",
+        "Work out lengths, weights and buckets once, and draw an epoch's indices in one vectorised call.",
+        cpu_ms_per_step=cpu_ms,
+        blocked_ms_per_step=blocked_ms,
+    )
+
+
 def _restarts(evidence: TimedEvidence) -> Finding:
     loader = max(
         (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default={}
@@ -132,12 +145,21 @@ def _other_wait(evidence: TimedEvidence) -> Finding:
         if any(record.get("loaders") for record in evidence.trial.ranks.values()):
             advice = f"It has no workers, so nothing is loaded during compute: try some. {advice}"
         return finding("input_wait", summary, advice)
-    workers = evidence.workers
+    workers, blocked_ms = evidence.workers, float(_per_step(evidence, "fetch_blocked_ns").max()) / 1e6
+    if evidence.trial.loads_in_background and blocked_ms < evidence.budget.part_ms("input_other") / 2:
+        return finding(
+            "input_wait",
+            "The loop blocks while the thread that reads the loader is not in it: "
+            "on that thread's other work, or on something else, such as a logger.",
+            "Trace once with the loader read directly in the loop, which tells these apart.",
+            blocked_ms_per_step=blocked_ms,
+            workers=workers,
+        )
     return finding(
         "input_wait",
         "Making a batch blocks with no read from a disk: a remote store, a lock or a sleep.",
         "More workers overlap such waits, unless the other side is at its limit.",
         {"loader.num_workers": max(2, 2 * workers)},
-        blocked_ms_per_step=float(_per_step(evidence, "fetch_blocked_ns").max()) / 1e6,
+        blocked_ms_per_step=blocked_ms,
         workers=workers,
     )

@@ -4,6 +4,7 @@ import numpy as np
 
 from stallscope.settings.kinds import cache_fraction
 
+from ..own_time import INPUT_PARTS
 from .cast import Cast
 from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
 from .scenario import Assumptions, Scenario
@@ -19,7 +20,7 @@ def changed(
     """All fixed waits are joined in `waits`, and host code in `python`."""
     without, series = set(scenario.without), dict(cast.series)
     if scenario.settings.get("loader.data") == "synthetic":
-        without |= set(INPUT)
+        without |= set(INPUT_PARTS)
     reads = 1.0
     if "storage.cache" in scenario.settings:
         reads = (1 - cache_fraction(str(scenario.settings["storage.cache"]))) / max(1 - recording.cached_fraction, 0.01)

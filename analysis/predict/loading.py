@@ -7,6 +7,7 @@ import numpy as np
 from stallscope.schema.tables import NO_BATCH
 
 from ..grid import NS_PER_MS
+from ..input_waits import SAMPLER_COLUMNS
 from .recording import Recording
 from .replay import Batch, Workers
 from .scenario import Assumptions, Scenario
@@ -27,6 +28,7 @@ def worker_costs(recording: Recording) -> dict[str, float]:
     rows = {name: values[:_MOST_ROWS] for name, values in recording.rows.items()}
     real, number = rows["worker"] > NO_BATCH, recording.workers
     measured = rows["step"] >= recording.budget.grid.steps[0]
+    rows["wait_ns"] = rows["wait_ns"] - sum(rows.get(column, 0) for column in SAMPLER_COLUMNS)
     own = (rows["wait_ns"] - rows["wait_runq_ns"]) / NS_PER_MS
     made = rows["fetch_start_ns"] + sum(rows[f"fetch_{kind}_ns"] for kind in ("cpu", "runq", "storage", "blocked"))
     costs = {}

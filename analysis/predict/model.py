@@ -82,8 +82,8 @@ class Model:
         """False only where no setting could make this cause matter."""
         sources = {
             "disk_io": ("fetch_storage", "loader_storage", "read", "checkpoint"),
-            "preprocess": ("fetch_cpu", "preprocess"),
-            "input_other": ("fetch_blocked", "input_other"),
+            "preprocess": ("fetch_cpu", "preprocess", "sampler"),
+            "input_other": ("fetch_blocked", "input_other", "sampler_blocked"),
             "h2d": ("h2d",),
             "cuda_context": ("cuda_context",),
         }

@@ -11,11 +11,12 @@ from stallscope.settings.kinds import cache_fraction
 
 from ..budget import Budget
 from ..grid import NS_PER_MS
+from ..own_time import in_background
 from ..trial import Columns, Trial
 
 COMPUTE = ("forward", "backward", "optimizer")
-PYTHON = ("host", "gc")
-WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context")
+PYTHON = ("host", "gc", "sampler")
+WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context", "sampler_blocked")
 INPUT = ("loader_storage", "preprocess", "worker_start", "batch_transfer", "input_other", "loader_runq")
 _FETCH = {"fetch_cpu": "fetch_cpu_ns", "fetch_storage": "fetch_storage_ns", "fetch_blocked": "fetch_blocked_ns"}
 
@@ -63,6 +64,7 @@ class Recording:
 def recording_of(trial: Trial, budget: Budget) -> Recording:
     recorded, nothing = budget.recorded, np.zeros(budget.grid.shape, np.float32)
     series = {name: recorded.get(name, nothing) for name in (*COMPUTE, *PYTHON, "runq")}
+    series["sampler"] = budget.own.get("sampler", nothing)
     series |= {name: budget.own[name] for name in WAITS if name in budget.own and budget.own[name].any()}
     on_gpu = any(record.get("timeline") == "device" for record in trial.ranks.values())
     loader, rows, share = _main_loader(trial, budget)
@@ -94,14 +96,16 @@ def _take_excess(series: dict[str, np.ndarray], name: str, events: np.ndarray) -
 def _main_loader(trial: Trial, budget: Budget) -> tuple[dict[str, Any], Columns, float]:
     """Its facts, its rows, and its share of the waiting."""
     batches = budget.batches
-    measured = budget.grid.cells(batches) >= 0 if len(batches["rank"]) else np.zeros(0, bool)
+    measured = (
+        (budget.grid.cells(batches) >= 0) & ~in_background(batches) if len(batches["rank"]) else np.zeros(0, bool)
+    )
     loaders = trial.ranks.get(int(budget.grid.ranks[0]), {}).get("loaders", [])
     if not measured.any() or not loaders:
         return {}, {}, 0.0
     which, waits = batches["loader"][measured], batches["wait_ns"][measured]
     making = sum(batches[column][measured] for column in _FETCH.values())
     index = int(np.bincount(which, waits + making + 1).argmax())
-    if index >= len(loaders):
+    if index >= len(loaders) or loaders[index].get("background_thread"):
         return {}, {}, 0.0
     own = batches["loader"] == index
     rows = batches if own.all() else {name: values[own] for name, values in batches.items()}

@@ -70,6 +70,11 @@ BATCHES = (
     Column("start_ns", "When the rank asked for the batch, on the clock of the step's `start_ns`."),
     Column("wait_ns", "How long the rank waited for it."),
     Column("wait_runq_ns", "The rank's own run-queue delay during that wait."),
+    Column(
+        "background_ns", "Where another thread took the batch for the rank: that thread's wait. `wait_ns` is then 0."
+    ),
+    Column("sampler_cpu_ns", "Of the wait: choosing the indices of this or a later batch, on a core."),
+    Column("sampler_blocked_ns", "Of the wait: choosing them, blocked."),
     Column("first", "Whether this is its worker's first batch of an epoch.", "bool"),
     Column("fetch_start_ns", "When the making of the batch began, on the same clock."),
     Column("fetch_cpu_ns", "Making the batch: on a core."),

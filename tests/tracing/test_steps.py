@@ -69,6 +69,35 @@ def test_a_workers_helper_threads_count_as_what_they_do(traced, habit, column):
     assert traced(habit, "fork", "pool").table("batches").query("step >= 5")[column].median() > 20e6
 
 
+@pytest.mark.parametrize("workers", ["none", "fork"])
+@pytest.mark.parametrize(("habit", "cause"), [("busy-sampler", "preprocess"), ("blocking-sampler", "input_other")])
+def test_a_slow_sampler_is_not_taken_for_the_data_set_or_for_moving_batches(traced, workers, habit, cause):
+    run = traced(habit, workers)
+    at_stake = {finding["kind"]: finding["at_stake_ms"] or 0 for finding in run.trial["findings"]}
+    assert run.budget[cause] > 45 < at_stake["slow_sampler"]
+    assert all(at_stake.get(kind, 0) < 20 for kind in ("batch_transfer", "heavy_preprocessing", "input_wait"))
+
+
+@pytest.mark.parametrize("workers", ["none", "fork"])
+@pytest.mark.parametrize(("habit", "cause"), [("decode", "preprocess"), ("remote", "input_other")])
+def test_waiting_for_a_prefetching_thread_is_charged_to_what_held_that_thread(traced, workers, habit, cause):
+    run = traced("prefetcher", habit, workers)
+    batches = run.table("batches").query("step >= 5")
+    assert (batches["wait_ns"] == 0).all() and batches["background_ns"].median() > 15e6
+    assert max(("preprocess", "input_other", "disk_io", "host"), key=run.budget.get) == cause
+
+
+def test_a_logger_behind_a_quick_prefetching_thread_is_not_blamed_on_the_data_set(traced):
+    (finding,) = (each for each in traced("prefetcher", "logger").trial["findings"] if each["kind"] == "input_wait")
+    assert "such as a logger" in finding["summary"] and not finding["settings"]
+
+
+def test_threads_that_come_and_go_leave_no_open_files(traced):
+    log = traced("prefetcher", "count-files").log(0)
+    counts = [int(line.split()[1]) for line in log.splitlines() if line.startswith("files")]
+    assert counts[-1] <= counts[3] + 1
+
+
 def test_a_workers_upkeep_leaves_out_the_making_of_its_batches(traced):
     batches = traced("decode", "fork").table("batches").query("step >= 5 and worker >= 0")
     assert 0 < batches["upkeep_cpu_ns"].median() < batches["fetch_cpu_ns"].median() / 3

@@ -6,13 +6,14 @@ from typing import Any
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
 from ..session import Session
-from ..timeline import DATA, HOST, LOSS, NO_STALL, SAMPLES
+from ..timeline import DATA, HOST, LOSS, NO_STALL, SAMPLES, Stall
 from ..validation import Source
+from .background import Asked, Background
 from .guard import RAISED
 from .tensors import leading_size, size_bytes, tensors_in
 
 OPENED = object()  # in place of a batch: the loader started its workers
-Token = tuple[Source, int, int, int]
+Token = tuple[Source, int, int, int] | Asked
 
 
 class Fetches:
@@ -20,6 +21,8 @@ class Fetches:
         self._session = session
         self._timeline = session.timeline
         self._after_stop = 0
+        self._background = Background(session.timeline)
+        session.before_step_is_stored.append(self._background.hand_over)
 
     def new_source(self, facts: dict[str, Any]) -> Source:
         loaders = self._session.record["loaders"]
@@ -30,8 +33,7 @@ class Fetches:
     def begin(self, source: Source, *, opening: bool = False) -> Token | None:
         session, timeline = self._session, self._timeline
         if get_ident() != timeline.thread:
-            source.facts["background_thread"] = True
-            return None
+            return self._background.begin(source)
         if timeline.phase == DATA:  # a loader inside a dataset
             return None
         if session.stopping and not opening and not self._after_stop:
@@ -42,25 +44,39 @@ class Fetches:
         session.validation.fetching(source, opening=opening)
         return source, resumed, timeline.since, timeline.totals[DATA]
 
-    def end(self, token: Token, batch: Any, made_by: tuple[int, ...] | None = None) -> None:
-        """`made_by` is a worker's account of the batch: the spool's batch row from `worker` on."""
+    def end(self, token: Token, batch: Any) -> None:
+        if isinstance(token, Asked):
+            wait, stall = self._background.end(token)
+            size = 0 if batch is RAISED or batch is OPENED else size_bytes(tensors_in(batch))
+            account = _account(token.source, batch, token.start_ns, wait, stall)
+            self._background.add(token.source, (token.source.index, token.start_ns, 0, wait, size, *account))
+            return
         source, resumed, start, waited_before = token
         timeline = self._timeline
         timeline.switch(HOST if resumed == LOSS and source.facts["kind"] == "DataLoader" else resumed)
         wait = timeline.totals[DATA] - waited_before
-        runq, storage, blocked, read, faults = timeline.stalls.pop(DATA, NO_STALL)
         size = 0
-        if batch is RAISED or batch is OPENED:
-            worker = NO_BATCH if source.facts["num_workers"] else OWN_PROCESS
-        else:
-            worker, tensors = OWN_PROCESS, tensors_in(batch)
+        if batch is not RAISED and batch is not OPENED:
+            tensors = tensors_in(batch)
             size = size_bytes(tensors)
             rows, stated = leading_size(tensors), source.facts["batch_size"]
             timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
-        if made_by is None:
-            times = (wait - runq - storage - blocked, runq, storage, blocked)
-            made_by = (worker, source.fresh, start, *times, read, faults, 0)
-        source.fresh = batch is OPENED
-        timeline.batches.append((source.index, start, wait, runq, size, *made_by))
+        account = _account(source, batch, start, wait, timeline.stalls.pop(DATA, NO_STALL))
+        timeline.batches.append((source.index, start, wait, 0, size, *account))
         if batch is RAISED:
             self._session.validation.exhausted(source)
+
+
+def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) -> tuple[int, ...]:
+    """The spool's batch row from `wait_runq_ns` on."""
+    runq, storage, blocked, read, faults = stall
+    made_by, first = source.made_by, source.fresh
+    sampler_cpu = min(source.sampler_cpu_ns, wait)
+    most_blocked = blocked + storage * bool(source.facts["num_workers"])  # without workers, reads are the fetch's
+    sampler_blocked = max(0, min(source.sampler_ns - sampler_cpu - runq, most_blocked))
+    source.made_by, source.fresh, source.sampler_ns, source.sampler_cpu_ns = None, batch is OPENED, 0, 0
+    if made_by is None:
+        worker = NO_BATCH if (batch is RAISED or batch is OPENED) and source.facts["num_workers"] else OWN_PROCESS
+        cpu = max(0, wait - runq - storage - blocked - sampler_cpu)
+        made_by = (worker, first, start, cpu, runq, storage, max(0, blocked - sampler_blocked), read, faults, 0)
+    return runq, sampler_cpu, sampler_blocked, *made_by

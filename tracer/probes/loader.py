@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing
+from time import perf_counter_ns, thread_time_ns
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from .guard import RAISED, Guard, call_site
 from .tensors import tensors_in
 
 _FINGERPRINT_ELEMENTS = 4096
+_SOURCE = "_stallscope_source"  # an attribute of each iterator
 
 
 class LoaderProbe:
@@ -26,14 +28,13 @@ class LoaderProbe:
         self._sites: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._by_loader: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._by_place: dict[str, Source] = {}
-        self._by_iterator: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._unstamps: set[type] = set()
-        self._made_by: tuple[int, ...] | None = None
 
     def install(self) -> None:
         guard, base = self.guard, dataloader._BaseDataLoaderIter
         guard.patch(base, "__init__", self._making_iterator, lambda token, result: None)
         guard.patch(base, "__next__", self._fetching, self._fetched)
+        base._next_index = self._timing_sampler(base._next_index)  # type: ignore[method-assign]
         for_each_loader_class(guard.protect(self._follow))
 
     def _follow(self, loader: type) -> None:
@@ -47,7 +48,7 @@ class LoaderProbe:
 
     def _making_iterator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A subclass may make its iterator without DataLoader's `__iter__`. Its waits are timed all the same."""
-        self._by_iterator[args[0]] = self._source(args[1] if len(args) > 1 else kwargs["loader"])
+        setattr(args[0], _SOURCE, self._source(args[1] if len(args) > 1 else kwargs["loader"]))
 
     def _constructing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if type(args[0]).__hash__ is not None:
@@ -74,7 +75,7 @@ class LoaderProbe:
     def _opened(self, opening: Any, iterator: Any) -> None:
         source, loader, token = opening
         if isinstance(iterator, dataloader._BaseDataLoaderIter):
-            self._by_iterator[iterator] = source
+            setattr(iterator, _SOURCE, source)
             if source.facts["epochs"] == 1:  # an override may have changed the loader as it was opened
                 source.facts.update(_facts(loader))
         if token is not None:
@@ -94,26 +95,45 @@ class LoaderProbe:
     def _unstamping(self, process_data: Any) -> Any:
         def unstamp(iterator: Any, data: Any, *args: Any) -> Any:  # not guarded: the script must get its batch
             if type(data) is Stamped:
-                self._made_by, data = data.made_by, data.batch
+                if source := getattr(iterator, _SOURCE, None):
+                    source.made_by = data.made_by
+                data = data.batch
             return process_data(iterator, data, *args)
 
         return unstamp
 
+    def _timing_sampler(self, next_index: Any) -> Any:
+        """The sampler runs in the rank, however many workers there are."""
+
+        def timed(iterator: Any) -> Any:  # not guarded, since that would cost as much as a usual sampler
+            source = getattr(iterator, _SOURCE, None)
+            start, cpu = perf_counter_ns(), thread_time_ns()
+            try:
+                return next_index(iterator)
+            finally:
+                if source is not None:
+                    source.sampler_cpu_ns += thread_time_ns() - cpu
+                    source.sampler_ns += perf_counter_ns() - start
+
+        return timed
+
     def _fetching(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        source = self._by_iterator.get(args[0])
-        self._made_by = None
-        return source and self._fetches.begin(source)
+        source = getattr(args[0], _SOURCE, None)
+        if source is None:
+            return None
+        source.made_by, source.sampler_ns, source.sampler_cpu_ns = None, 0, 0
+        return self._fetches.begin(source)
 
     def _fetched(self, token: Any, batch: Any) -> None:
         source = token[0]
-        self._fetches.end(token, batch, self._made_by if source.facts["num_workers"] else None)
+        self._fetches.end(token, batch)
         if "fingerprint" not in source.facts and batch is not RAISED:
             source.facts["fingerprint"] = _fingerprint(batch)
 
     def _dropping(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Leaving a loop early stops the workers when the iterator is dropped."""
         session, iterator = self.guard.session, args[0]
-        source = self._by_iterator.get(iterator)
+        source = getattr(iterator, _SOURCE, None)
         if source is None or session.stopping or getattr(iterator, "_shutdown", True):
             return None
         return self._fetches.begin(source)

@@ -57,6 +57,25 @@ class Stream(IterableDataset):
         return (rows[index] for index in range(256))
 
 
+class Picky(DistributedSampler):
+    def __iter__(self):
+        for index in super().__iter__():
+            (spin if "busy-sampler" in HABITS else time.sleep)(PAUSE_S / 2)
+            yield index
+
+
+def prefetched(loader):
+    """Each batch is fetched by a new thread, while the previous one trains."""
+    batches, ahead = iter(loader), ThreadPoolExecutor(1)
+    coming = ahead.submit(next, batches, None)
+    while (batch := coming.result()) is not None:
+        ahead.shutdown()
+        ahead = ThreadPoolExecutor(1)
+        coming = ahead.submit(next, batches, None)
+        yield batch
+    ahead.shutdown()
+
+
 def validate(model):
     model.eval()
     with torch.no_grad():
@@ -77,6 +96,7 @@ def make_loader():
     rows = Rows(24 if "short-epochs" in HABITS else 256, PAUSE_S / 4 if "remote" in HABITS else 0)
     method = next((name for name in ("fork", "spawn", "forkserver") if name in HABITS), None)
     sampler = None if "unsharded" in HABITS else DistributedSampler(rows)
+    sampler = Picky(rows) if HABITS & {"busy-sampler", "blocking-sampler"} else sampler
     return DataLoader(rows, 4, sampler=sampler, num_workers=int(bool(method)), multiprocessing_context=method)
 
 
@@ -89,6 +109,8 @@ def misbehave(step, rank, model):
         sum(range(10**12))  # holds the GIL, as a hung teardown can
     if "logger" in HABITS and rank == 0:
         time.sleep(PAUSE_S)
+    if "count-files" in HABITS:
+        print("files", len(os.listdir("/proc/self/fd")))
     if "collect" in HABITS:
         gc.collect()
     if "checkpoint" in HABITS and step == 7:
@@ -123,7 +145,7 @@ def main():
         sys.modules["stallscope.tracer.probes.fetches"].tensors_in = None
     step = 0
     for _ in range(4):
-        for inputs, targets in loader:
+        for inputs, targets in prefetched(loader) if "prefetcher" in HABITS else loader:
             next(extra)
             if "teacher" in HABITS:
                 with torch.no_grad():
