@@ -24,6 +24,11 @@ class Source:
     sampler_ns: int = 0
     sampler_cpu_ns: int = 0
 
+    @property
+    def reopened(self) -> bool:
+        """Again and again, as by `next(iter(loader))` in a loop."""
+        return self.facts.get("epochs", 0) > 2
+
 
 class Validation:
     def __init__(self, timeline: Timeline) -> None:
@@ -52,10 +57,11 @@ class Validation:
         if not source.trains and source not in self._unproven:
             self._unproven.append(source)
 
-    def exhausted(self, source: Source) -> None:
+    def closed(self, source: Source, *, exhausted: bool) -> None:
         if self._continuing is source:
             self._set_aside(self._timeline.snapshot())
-        elif source in self._unproven:  # read to its end with no training, as for statistics
+        elif source in self._unproven and (exhausted or not source.reopened):
+            # Read with no training, as for statistics or for a look at one batch.
             self._unproven.remove(source)
         if self._end is None:
             self._forget()

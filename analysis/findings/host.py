@@ -39,7 +39,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
 def _blocked_in_model(evidence: TimedEvidence) -> Finding:
     budget = evidence.budget
     blocked = budget.model_blocked_ms
-    advice = "Look for a logger, a lock, a request or a sleep in forward, in training_step and in hooks."
+    advice = "Look for a logger, a lock, a request or a sleep in forward, training_step and hooks, or a busy thread."
     if evidence.trial.loads_in_background and not evidence.workers:
         advice = f"The thread that makes the batches may hold the GIL: give its loader workers. Else {advice.lower()}"
     found = finding(

@@ -121,7 +121,13 @@ def _restarts(evidence: TimedEvidence) -> Finding:
     )
     epochs, method = loader.get("epochs"), loader.get("start_method")
     summary = f"Workers were started ({method}) or reset for each of {epochs} epochs."
+    if not loader:
+        summary = "A loader that the steps do not train on starts its workers during them."
     facts = {"epochs": epochs, "start_method": method, "batches_per_epoch": loader.get("batches_per_epoch")}
+    taken = float(_per_step(evidence, "batch_bytes").max() / max(1, evidence.budget.batches["batch_bytes"].max()))
+    if (epochs or 0) > evidence.budget.grid.steps[-1] and (facts["batches_per_epoch"] or 0) > 2 * taken:
+        summary = f"The loader is opened anew in every step, and each time its workers start ({method}) or reset."
+        return finding("worker_restarts", summary, "Keep one iterator, in place of next(iter(loader)).", **facts)
     if loader.get("persistent_workers"):
         return finding("worker_restarts", summary, "Build the DataLoader once, or make the epochs longer.", **facts)
     advice = "Pass persistent_workers=True, and build the DataLoader once."

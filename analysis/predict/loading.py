@@ -17,7 +17,8 @@ from .storage import DiskFit
 # of a process that has imported torch; a batch's tensors travel as file descriptors, each over a new connection.
 _TYPICAL = {"fork": 15.0, "boot": 15.0, "stop": 15.0, "rewarm": 15.0, "send": 1.5, "receive": 1.5}
 _SEND_MS_PER_BYTE = 0.5e-6  # fresh shared memory is faulted in
-_START_COSTS = ("fork", "boot", "stop", "rewarm")
+_START_COSTS = ("fork", "boot", "boot_wait", "stop", "rewarm")
+_BOOT_QUEUEING = 2  # a start that takes longer than this many times its CPU time is blocked for the rest
 _MOST_ROWS = 20_000
 
 
@@ -57,7 +58,9 @@ def worker_costs(recording: Recording) -> dict[str, float]:
         costs["fork"] = float(own[opening].mean()) / number
         late = np.maximum(rows["fetch_start_ns"][firsts] - rows["start_ns"][firsts], 0) / NS_PER_MS
         on_core = rows["fetch_cpu_ns"][firsts] / np.maximum(rows["fetch_cpu_ns"] + rows["fetch_runq_ns"], 1)[firsts]
-        costs["boot"] = float((upkeep[firsts] if upkeep.any() else late * on_core).mean()) + recording.first_batch_ms
+        booting = upkeep[firsts] if upkeep.any() else late * on_core
+        costs["boot"] = float(booting.mean()) + recording.first_batch_ms
+        costs["boot_wait"] = max(0.0, float(np.median(late - booting * _BOOT_QUEUEING)))
     return costs
 
 

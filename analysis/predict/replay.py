@@ -43,13 +43,14 @@ class Traffic(NamedTuple):
 
 
 class Workers(NamedTuple):
-    """A rank's loader. All costs are CPU time."""
+    """A rank's loader. All costs but `boot_wait` are CPU time."""
 
     number: int = 0
     prefetch: int = 2
     persistent: bool = False
     fork: float = 0  # in the rank, for each worker
     boot: float = 0  # in each worker
+    boot_wait: float = 0  # blocked, as in a `worker_init_fn` that opens a connection
     stop: float = 0  # in each worker
     rewarm: float = 0  # in the rank, whose pages are copied on write after a fork
     send: float = 0  # a batch, in its worker
@@ -233,14 +234,16 @@ class _Loop:
         self._epoch_start, self._made = first, [Counter(self._clock) for _ in range(workers.number)]
         for worker, made in enumerate(self._made):
             own = range(first + worker, end, workers.number)
-            self._clock.wake(self._work(own, made, workers, workers.boot * starting))
+            self._clock.wake(self._work(own, made, workers, starting))
         if starting and first:
             yield self._made[0].reach(1)
             yield from self._run(workers.rewarm)
 
-    def _work(self, own: range, made: Counter, workers: Workers, boot: float) -> Thread:
+    def _work(self, own: range, made: Counter, workers: Workers, starting: bool) -> Thread:
         """A worker is asked for a batch when the rank takes the one that it made `prefetch` batches earlier."""
-        yield from self._run(boot)
+        if starting:
+            yield from self._run(workers.boot)
+            yield self._clock.sleep(workers.boot_wait)
         for index in own:
             if len(self.ends) == len(self._rank.steps):
                 return

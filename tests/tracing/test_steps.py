@@ -98,6 +98,12 @@ def test_threads_that_come_and_go_leave_no_open_files(traced):
     assert counts[-1] <= counts[3] + 1
 
 
+@pytest.mark.parametrize(("habit", "advice"), [("reopen", "Keep one iterator"), ("short-epochs", "Pass persistent")])
+def test_a_loader_that_is_opened_for_each_batch_is_told_from_short_epochs(traced, habit, advice):
+    (finding,) = (each for each in traced(habit, "fork").trial["findings"] if each["kind"] == "worker_restarts")
+    assert finding["next_step"].startswith(advice) and "(fork)" in finding["summary"]
+
+
 def test_a_workers_upkeep_leaves_out_the_making_of_its_batches(traced):
     batches = traced("decode", "fork").table("batches").query("step >= 5 and worker >= 0")
     assert 0 < batches["upkeep_cpu_ns"].median() < batches["fetch_cpu_ns"].median() / 3

@@ -13,6 +13,7 @@ from .guard import RAISED
 from .tensors import leading_size, size_bytes, tensors_in
 
 OPENED = object()  # in place of a batch: the loader started its workers
+DROPPED = object()  # or it stopped them, before its last batch
 Token = tuple[Source, int, int, int] | Asked
 
 
@@ -47,7 +48,7 @@ class Fetches:
     def end(self, token: Token, batch: Any) -> None:
         if isinstance(token, Asked):
             wait, stall = self._background.end(token)
-            size = 0 if batch is RAISED or batch is OPENED else size_bytes(tensors_in(batch))
+            size = size_bytes(tensors_in(batch)) if _is_batch(batch) else 0
             account = _account(token.source, batch, token.start_ns, wait, stall)
             self._background.add(token.source, (token.source.index, token.start_ns, 0, wait, size, *account))
             return
@@ -56,15 +57,19 @@ class Fetches:
         timeline.switch(HOST if resumed == LOSS and source.facts["kind"] == "DataLoader" else resumed)
         wait = timeline.totals[DATA] - waited_before
         size = 0
-        if batch is not RAISED and batch is not OPENED:
+        if _is_batch(batch):
             tensors = tensors_in(batch)
             size = size_bytes(tensors)
             rows, stated = leading_size(tensors), source.facts["batch_size"]
             timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
         account = _account(source, batch, start, wait, timeline.stalls.pop(DATA, NO_STALL))
         timeline.batches.append((source.index, start, wait, 0, size, *account))
-        if batch is RAISED:
-            self._session.validation.exhausted(source)
+        if batch is RAISED or batch is DROPPED:
+            self._session.validation.closed(source, exhausted=batch is RAISED)
+
+
+def _is_batch(batch: Any) -> bool:
+    return batch is not RAISED and batch is not OPENED and batch is not DROPPED
 
 
 def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) -> tuple[int, ...]:
@@ -76,7 +81,7 @@ def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) ->
     sampler_blocked = max(0, min(source.sampler_ns - sampler_cpu - runq, most_blocked))
     source.made_by, source.fresh, source.sampler_ns, source.sampler_cpu_ns = None, batch is OPENED, 0, 0
     if made_by is None:
-        worker = NO_BATCH if (batch is RAISED or batch is OPENED) and source.facts["num_workers"] else OWN_PROCESS
+        worker = NO_BATCH if source.facts["num_workers"] and not _is_batch(batch) else OWN_PROCESS
         cpu = max(0, wait - runq - storage - blocked - sampler_cpu)
         made_by = (worker, first, start, cpu, runq, storage, max(0, blocked - sampler_blocked), read, faults, 0)
     return runq, sampler_cpu, sampler_blocked, *made_by

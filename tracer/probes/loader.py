@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, dataloader
 from ..loader_classes import for_each_loader_class, workers_iterator
 from ..validation import Source
 from ..worker import Stamped, WorkerStart
-from .fetches import OPENED, Fetches
+from .fetches import DROPPED, OPENED, Fetches
 from .guard import RAISED, Guard, call_site
 from .tensors import tensors_in
 
@@ -139,7 +139,7 @@ class LoaderProbe:
         return self._fetches.begin(source)
 
     def _dropped(self, token: Any, result: Any) -> None:
-        self._fetches.end(token, RAISED)
+        self._fetches.end(token, DROPPED)
 
 
 def _innermost_sampler(loader: Any) -> Any:

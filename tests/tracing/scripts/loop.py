@@ -76,6 +76,12 @@ def prefetched(loader):
     ahead.shutdown()
 
 
+def epoch_of(loader):
+    if "reopen" in HABITS:
+        return (next(iter(loader)) for _ in range(32))
+    return prefetched(loader) if "prefetcher" in HABITS else loader
+
+
 def validate(model):
     model.eval()
     with torch.no_grad():
@@ -145,7 +151,7 @@ def main():
         sys.modules["stallscope.tracer.probes.fetches"].tensors_in = None
     step = 0
     for _ in range(4):
-        for inputs, targets in prefetched(loader) if "prefetcher" in HABITS else loader:
+        for inputs, targets in epoch_of(loader):
             next(extra)
             if "teacher" in HABITS:
                 with torch.no_grad():
