@@ -35,7 +35,7 @@ from stallscope.tune.tuning import tune
 
 SCRIPT = loader_job.__file__
 STEPS, GRID_REPEATS = 29, 2
-FINAL_STEPS, FINAL_REPEATS, FINALISTS = 77, 5, 2  # longer: a deep queue filled in warm-up flatters a short trial
+FINAL_STEPS, FINAL_REPEATS, FINALISTS = 77, 15, 2  # longer: a deep queue filled in warm-up flatters a short trial
 GRID = {
     "loader.num_workers": (0, 1, 2, 4),
     "loader.persistent_workers": (False, True),

@@ -76,9 +76,11 @@ def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) ->
     """The spool's batch row from `wait_runq_ns` on."""
     runq, storage, blocked, read, faults = stall
     made_by, first = source.made_by, source.fresh
-    sampler_cpu = min(source.sampler_cpu_ns, wait)
-    most_blocked = blocked + storage * bool(source.facts["num_workers"])  # without workers, reads are the fetch's
-    sampler_blocked = max(0, min(source.sampler_ns - sampler_cpu - runq, most_blocked))
+    sampler_cpu = sampler_blocked = 0
+    if source.sampler_ns:
+        sampler_cpu = min(source.sampler_cpu_ns, wait)
+        most_blocked = blocked + storage * bool(source.facts["num_workers"])  # without workers, reads are the fetch's
+        sampler_blocked = max(0, min(source.sampler_ns - sampler_cpu - runq, most_blocked))
     source.made_by, source.fresh, source.sampler_ns, source.sampler_cpu_ns = None, batch is OPENED, 0, 0
     if made_by is None:
         worker = NO_BATCH if source.facts["num_workers"] and not _is_batch(batch) else OWN_PROCESS

@@ -14,6 +14,7 @@ from ..worker import Stamped, WorkerStart
 from .fetches import DROPPED, OPENED, Fetches
 from .guard import RAISED, Guard, call_site
 from .tensors import tensors_in
+from .waits import WATCHED_STEP_NS
 
 _FINGERPRINT_ELEMENTS = 4096
 _SOURCE = "_stallscope_source"  # an attribute of each iterator
@@ -103,9 +104,12 @@ class LoaderProbe:
         return unstamp
 
     def _timing_sampler(self, next_index: Any) -> Any:
-        """The sampler runs in the rank, however many workers there are."""
+        """The sampler runs in the rank. After a very short step, it is timed only as an epoch opens."""
+        session = self.guard.session
 
         def timed(iterator: Any) -> Any:  # not guarded, since that would cost as much as a usual sampler
+            if 0 < session.last_step_ns < WATCHED_STEP_NS and getattr(iterator, "_num_yielded", 0):
+                return next_index(iterator)
             source = getattr(iterator, _SOURCE, None)
             start, cpu = perf_counter_ns(), thread_time_ns()
             try:

@@ -7,7 +7,7 @@ from ..counters import ThreadGroup
 from ..session import Session
 from ..timeline import BACKWARD, COMM, NO_STALL, SHORT_NS
 
-_WATCHED_STEP_NS = 3_000_000  # shorter steps are not worth the reading of other threads' counters
+WATCHED_STEP_NS = 3_000_000  # shorter steps are not worth the reading of further counters
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Waits:
         wait = wait or Wait()
         wait.start_ns, wait.lead_ns = timeline.since, max(0, timeline.since - self._ended_at - wait.exposed_ns)
         wait.resumed, wait.total_before = resumed, timeline.totals[COMM]
-        wait.watched = self._session.last_step_ns >= _WATCHED_STEP_NS
+        wait.watched = self._session.last_step_ns >= WATCHED_STEP_NS
         if wait.watched and timeline.since - self._threads_read_at > 2 * SHORT_NS:
             self.threads.advance()
             self._threads_read_at = timeline.since
