@@ -108,7 +108,7 @@ class LoaderProbe:
         session = self.guard.session
 
         def timed(iterator: Any) -> Any:  # not guarded, since that would cost as much as a usual sampler
-            if 0 < session.last_step_ns < WATCHED_STEP_NS and getattr(iterator, "_num_yielded", 0):
+            if 0 < session.last_step_ns < WATCHED_STEP_NS and getattr(iterator, "_num_yielded", 0) > 0:
                 return next_index(iterator)
             source = getattr(iterator, _SOURCE, None)
             start, cpu = perf_counter_ns(), thread_time_ns()
