@@ -13,6 +13,7 @@ FETCH_COLUMNS = {
     "input_other": "fetch_blocked_ns",
 }
 SAMPLER_COLUMNS = {"sampler_cpu_ns": "sampler", "sampler_blocked_ns": "sampler_blocked"}
+SAMPLER_PARTS = tuple(SAMPLER_COLUMNS.values())
 _IDLE_NS = 1_000_000  # a worker that paused for longer between two batches had caught up
 _DEEPEST_QUEUE = 8
 

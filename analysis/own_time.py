@@ -3,7 +3,7 @@
 import numpy as np
 
 from .grid import NS_PER_MS, Grid
-from .input_waits import FETCH_COLUMNS, SAMPLER_COLUMNS, split_waits
+from .input_waits import FETCH_COLUMNS, SAMPLER_PARTS, split_waits
 from .trial import Columns, Trial
 
 CAUSE_OF_PART = {
@@ -28,7 +28,7 @@ CAUSE_OF_PART = {
     "gc": "host",
     "blocked": "host",
 }
-INPUT_PARTS = (*FETCH_COLUMNS, *SAMPLER_COLUMNS.values(), "worker_start", "batch_transfer")
+INPUT_PARTS = (*FETCH_COLUMNS, *SAMPLER_PARTS, "worker_start", "batch_transfer")
 _THREAD_BEHIND = 0.7  # of the step
 _STORED_PARTS = ("read", "checkpoint", "runq", "h2d", "cuda_context", "host", "gc", "blocked")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
-from ..input_waits import SAMPLER_COLUMNS
+from ..input_waits import SAMPLER_COLUMNS, SAMPLER_PARTS
 from ..read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
 from .finding import Finding, TimedEvidence, finding
@@ -17,7 +17,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         (_storage, ("loader_storage", "read")),
         (_checkpoints, ("checkpoint",)),
         (_preprocessing, ("preprocess",)),
-        (_sampler, tuple(sorted(("sampler", "sampler_blocked"), key=evidence.budget.part_ms, reverse=True))),
+        (_sampler, tuple(sorted(SAMPLER_PARTS, key=evidence.budget.part_ms, reverse=True))),
         (_restarts, ("worker_start",)),
         (_transfer, ("batch_transfer",)),
         (_other_wait, ("input_other",)),
@@ -40,13 +40,14 @@ def _storage(evidence: TimedEvidence) -> Finding:
     worst = int(budget.own_ms("loader_storage", "read").argmax())
     read = float(bytes_per_step(budget)[worst])
     faults = float(_per_step(evidence, "major_faults")[worst])
+    mapped = faults >= 0.5
     speed = read / budget.step_ms * 1000
     facts = {"read_bytes_per_step": read, "read_bytes_per_s": speed, "major_faults_per_step": faults}
     amount = f"{wording.size(read)} a step from storage, at {wording.size(speed)}/s"
     limit = next((each for each in read_limits(evidence.trial, budget) if worst in each.ranks), None)
     if limit and limit.used >= AT_LIMIT:
         return finding(
-            "page_faults" if faults >= 0.5 else "slow_storage",
+            "page_faults" if mapped else "slow_storage",
             f"A rank reads {amount}. A cgroup allows {wording.counted(len(limit.ranks), 'rank')} "
             f"{wording.size(limit.bytes_per_s)}/s in all, so a faster disk would not help.",
             "Raise the container's limit on reads (io.max), or let the data fit in the page cache.",
@@ -54,7 +55,7 @@ def _storage(evidence: TimedEvidence) -> Finding:
             **facts,
             limit_bytes_per_s=limit.bytes_per_s,
         )
-    if faults >= 0.5:
+    if mapped:
         return finding(
             "page_faults",
             f"A rank takes {faults:.0f} major page faults and {amount}: mapped data is not in memory.",

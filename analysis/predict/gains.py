@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..budget import Budget, parts_of
+from ..input_waits import SAMPLER_PARTS
 from ..trial import Run, Trial
 from ..trial_report import Entry
 from .model import Model
@@ -14,7 +15,7 @@ _PARTS = {
     "page_faults": ("loader_storage", "read"),
     "checkpoint_writes": ("checkpoint",),
     "heavy_preprocessing": ("preprocess",),
-    "slow_sampler": ("sampler", "sampler_blocked"),
+    "slow_sampler": SAMPLER_PARTS,
     "input_wait": ("input_other",),
     "worker_restarts": ("worker_start",),
     "batch_transfer": ("batch_transfer",),

@@ -11,13 +11,14 @@ from stallscope.settings.kinds import cache_fraction
 
 from ..budget import Budget
 from ..grid import NS_PER_MS
-from ..own_time import in_background
+from ..input_waits import SAMPLER_PARTS
+from ..own_time import INPUT_PARTS, in_background
 from ..trial import Columns, Trial
 
 COMPUTE = ("forward", "backward", "optimizer")
 PYTHON = ("host", "gc", "sampler")
 WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context", "sampler_blocked")
-INPUT = ("loader_storage", "preprocess", "worker_start", "batch_transfer", "input_other", "loader_runq")
+INPUT = tuple(part for part in INPUT_PARTS if part not in SAMPLER_PARTS)  # the sampler stays in the rank
 _FETCH = {"fetch_cpu": "fetch_cpu_ns", "fetch_storage": "fetch_storage_ns", "fetch_blocked": "fetch_blocked_ns"}
 
 
