@@ -11,12 +11,12 @@ import pyarrow as pa
 from stallscope.schema import CAUSES, Settings
 from stallscope.store.parquet import arrow_schema
 
-from . import rows
-from .compare import compare_runs
-from .grid import NS_PER_MS
-from .report import report_on
-from .trial import load_run
-from .trial_report import Entry
+from .report import rows
+from .report.compare import compare_runs
+from .attribution.grid import NS_PER_MS
+from .report.build import report_on
+from .data.trial import load_run
+from .report.trials import Entry
 
 _BUDGET_COLUMNS = ["config", "cause", "ms", "share", "low_ms", "high_ms", "delta_ms"]
 _FINDING_COLUMNS = ["config", "kind", "cause", "at_stake_ms", "predicted_gain_ms", "rank", "host"]

@@ -19,8 +19,8 @@ import psutil
 import pyarrow.parquet as pq
 
 from stallscope.errors import StallscopeError
-from stallscope.orchestrator.driver import run_plan
-from stallscope.orchestrator.plan import make_plan
+from stallscope.orchestrator.run.driver import run_plan
+from stallscope.orchestrator.sweep.plan import make_plan
 from tests.sandbox import LocalCluster, Sandbox, command_line, wait_until
 
 STEPS, REPEATS = 10, 6

@@ -20,14 +20,14 @@ import torch.distributed
 from benchmarks.hosts import Network
 from stallscope import __version__
 from stallscope import settings as setting_table
-from stallscope.sampler import NodeSampler
+from stallscope.host.sampler import NodeSampler
 from stallscope.schema import FORMAT, Settings
 from stallscope.schema.records import RankSpec, RunRecord, TrialRecord
 from stallscope.store import spool as spools
 from stallscope.store.files import create_run, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
-from stallscope.tracer import ending, script
-from stallscope.tracer.rank import run_rank
+from stallscope.tracer.process import ending, script
+from stallscope.tracer.process.rank import run_rank
 
 Enter = Callable[[int], object]
 Program = Callable[[RankSpec], object]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 
 from .import_speed import measure
 from .synthetic import Job, grid_of, write_run

@@ -21,12 +21,12 @@ import pandas as pd
 
 from benchmarks import loader_job
 from benchmarks.launch import run_job
-from stallscope.analysis import statistics
-from stallscope.analysis.budget import budget_of
+from stallscope.analysis.comparison import statistics
+from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.render.figures import assignments
-from stallscope.analysis.trial import load_run
-from stallscope.orchestrator.ledger import run_record
-from stallscope.orchestrator.plan import Plan, make_plan
+from stallscope.analysis.data.trial import load_run
+from stallscope.orchestrator.run.ledger import run_record
+from stallscope.orchestrator.sweep.plan import Plan, make_plan
 from stallscope.schema import Settings
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder

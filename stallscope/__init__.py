@@ -19,5 +19,5 @@ def load(path: str | os.PathLike[str]) -> "Results":
 
 def step() -> None:
     """Mark the end of a training step, in a loop that the tracer cannot recognise. It does nothing when not traced."""
-    if (session := sys.modules.get("stallscope.tracer.session")) is not None:
+    if (session := sys.modules.get("stallscope.tracer.recording.session")) is not None:
         session.mark_step()

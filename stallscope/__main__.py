@@ -17,7 +17,7 @@ class _NoPandas:
 def main() -> None:
     try:
         if sys.argv[1:2] == ["trace"]:  # this process becomes a rank, so it must not load the CLI's libraries
-            from stallscope.tracer.command import trace
+            from stallscope.tracer.process.command import trace
 
             sys.exit(trace(sys.argv[2:]))
 

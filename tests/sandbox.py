@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from stallscope.orchestrator.embedded import QUIET
+from stallscope.orchestrator.compute.embedded import QUIET
 
 STALLSCOPE = [sys.executable, "-m", "stallscope"]
 _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]

@@ -5,11 +5,11 @@ from typing import Any, TypedDict
 
 from stallscope.schema import Settings
 
-from ..budget import Budget
-from ..nodes import NodeUse
-from ..own_time import CAUSE_OF_PART
-from ..trial import Trial
-from ..verdict import culprit_of
+from ..attribution.budget import Budget
+from ..data.nodes import NodeUse
+from ..attribution.own_time import CAUSE_OF_PART
+from ..data.trial import Trial
+from ..attribution.verdict import culprit_of
 
 KINDS = {
     "slow_storage": "Reading samples waits for storage.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import wording
-from ..startup import startup_budget
+from ..attribution.startup import startup_budget
 from .finding import Evidence, Finding, finding
 
 Block = dict[str, Any]

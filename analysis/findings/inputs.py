@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
-from ..input_waits import SAMPLER_COLUMNS, SAMPLER_PARTS
-from ..read_limit import AT_LIMIT, bytes_per_step, read_limits
+from ..attribution.input_waits import SAMPLER_COLUMNS, SAMPLER_PARTS
+from ..attribution.read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
 from .finding import Finding, TimedEvidence, finding
 

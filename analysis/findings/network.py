@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import wording
-from ..verdict import culprit_of
+from ..attribution.verdict import culprit_of
 from .finding import Finding, TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024

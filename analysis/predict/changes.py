@@ -4,7 +4,7 @@ import numpy as np
 
 from stallscope.settings.kinds import cache_fraction
 
-from ..own_time import INPUT_PARTS
+from ..attribution.own_time import INPUT_PARTS
 from .cast import Cast
 from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
 from .scenario import Assumptions, Scenario

@@ -3,8 +3,8 @@
 from .. import wording
 from ..render import figures
 from ..render.blocks import Block, Card, Cell, Document, Section, Table, Text
-from ..trial_report import Entry
-from ..verdict import MEANING
+from ..report.trials import Entry
+from ..attribution.verdict import MEANING
 
 
 def of_prediction(prediction: Entry) -> Document:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..budget import Budget, parts_of
-from ..input_waits import SAMPLER_PARTS
-from ..trial import Run, Trial
-from ..trial_report import Entry
+from ..attribution.budget import Budget, parts_of
+from ..attribution.input_waits import SAMPLER_PARTS
+from ..data.trial import Run, Trial
+from ..report.trials import Entry
 from .model import Model
 from .scenario import LIKELY, Assumptions, Scenario
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..traffic import _BUS_FACTOR, _bucket_tails
+from ..attribution.traffic import _BUS_FACTOR, _bucket_tails
 from .cast import recorded_hosts
 from .recording import COMPUTE, Recording
 

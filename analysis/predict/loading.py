@@ -6,8 +6,8 @@ import numpy as np
 
 from stallscope.schema.tables import NO_BATCH
 
-from ..grid import NS_PER_MS
-from ..input_waits import SAMPLER_COLUMNS
+from ..attribution.grid import NS_PER_MS
+from ..attribution.input_waits import SAMPLER_COLUMNS
 from .recording import Recording
 from .replay import Batch, Workers
 from .scenario import Assumptions, Scenario

@@ -7,8 +7,8 @@ import numpy as np
 
 from stallscope.schema import Settings
 
-from ..budget import Budget
-from ..trial import Trial
+from ..attribution.budget import Budget
+from ..data.trial import Trial
 from .cast import Cast, cast_of, recorded_hosts
 from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools

@@ -10,7 +10,7 @@ from stallscope.settings.kinds import cache_fraction
 from stallscope.units import parse_bandwidth
 
 from .. import wording
-from ..budget import parts_of
+from ..attribution.budget import parts_of
 from .cast import recorded_hosts, stays_on_one_machine
 from .model import Model
 from .scenario import Scenario

@@ -9,11 +9,11 @@ import numpy as np
 from stallscope.schema.tables import NO_BATCH
 from stallscope.settings.kinds import cache_fraction
 
-from ..budget import Budget
-from ..grid import NS_PER_MS
-from ..input_waits import SAMPLER_PARTS
-from ..own_time import INPUT_PARTS, in_background
-from ..trial import Columns, Trial
+from ..attribution.budget import Budget
+from ..attribution.grid import NS_PER_MS
+from ..attribution.input_waits import SAMPLER_PARTS
+from ..attribution.own_time import INPUT_PARTS, in_background
+from ..data.trial import Columns, Trial
 
 COMPUTE = ("forward", "backward", "optimizer")
 PYTHON = ("host", "gc", "sampler")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from stallscope.schema import CAUSES
 
 from .. import wording
-from ..startup import total
-from ..trial_report import Entry
-from ..verdict import MEANING
+from ..attribution.startup import total
+from ..report.trials import Entry
+from ..attribution.verdict import MEANING
 from . import figures
 from .blocks import NOT_MEASURED, Bar, Block, Cell, Table, Text
 from .labels import Labels

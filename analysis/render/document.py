@@ -2,8 +2,8 @@
 
 from stallscope.schema import CAUSES
 
-from ..startup import total
-from ..trial_report import Entry
+from ..attribution.startup import total
+from ..report.trials import Entry
 from . import budgets, figures, findings, resources, studies, summary
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels

@@ -8,7 +8,7 @@ from stallscope.schema import Settings
 from stallscope.settings import as_text
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from .blocks import NOT_MEASURED, Text
 
 _MOST_LISTED = 8

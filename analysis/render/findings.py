@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from . import figures
 from .blocks import Block, Card, Table, Text
 

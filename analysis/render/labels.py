@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stallscope.errors import InputError
 from stallscope.settings import normalise
 
-from ..trial_report import Entry
+from ..report.trials import Entry
 from .figures import assignments, value_text
 
 

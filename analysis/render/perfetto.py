@@ -8,8 +8,8 @@ from typing import Any
 
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS, STEP_PARTS
 
-from ..timeline import RankTimeline, Row, spans_of
-from ..trial import Trial
+from ..attribution.timeline import RankTimeline, Row, spans_of
+from ..data.trial import Trial
 from .blocks import printable
 
 Event = dict[str, Any]

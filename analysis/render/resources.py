@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from . import figures
 from .blocks import NOT_MEASURED, Block, Cell, Table, Text
 from .budgets import FEW

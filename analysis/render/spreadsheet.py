@@ -9,8 +9,8 @@ from typing import Any
 from stallscope.schema import CAUSES
 from stallscope.settings import as_text
 
-from ..rows import config_rows
-from ..trial_report import Entry
+from ..report.rows import config_rows
+from ..report.trials import Entry
 from .blocks import printable
 from .strict_json import plain
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..trial_report import Entry
+from ..report.trials import Entry
 
 _VERBATIM = ("settings", "effective", "changed", "without_effect", "args")  # the user's numbers are not rounded
 

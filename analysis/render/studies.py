@@ -2,7 +2,7 @@
 
 from stallscope.schema import CAUSES
 
-from ..trial_report import Entry
+from ..report.trials import Entry
 from . import figures
 from .blocks import NOT_MEASURED, Block, Cell, Section, Table, Text
 from .budgets import cause_text

@@ -4,7 +4,7 @@ import shlex
 from pathlib import PurePath
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from . import figures
 from .blocks import Block, Card, Text
 from .findings import advice

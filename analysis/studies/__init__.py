@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..trial_report import Entry
+from ..report.trials import Entry
 from . import differential, effects, link, loaders, parallel, scaling
 from .sweep import Sweep
 

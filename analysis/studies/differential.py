@@ -5,8 +5,8 @@ from typing import NamedTuple
 from stallscope.schema import Value
 
 from .. import wording
-from ..difference import basis, delta
-from ..trial_report import Entry
+from ..comparison.difference import basis, delta
+from ..report.trials import Entry
 from .sweep import INPUT_CAUSES, Sweep, is_void, spent_ms
 
 

@@ -6,10 +6,10 @@ from statistics import fmean
 
 from stallscope.schema import CAUSES, Value
 
-from .. import statistics
-from ..difference import basis, delta
-from ..statistics import Change
-from ..trial_report import Entry
+from ..comparison import statistics
+from ..comparison.difference import basis, delta
+from ..comparison.statistics import Change
+from ..report.trials import Entry
 from .sweep import Sweep, is_void
 
 Pairs = list[tuple[Entry, Entry]]

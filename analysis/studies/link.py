@@ -3,7 +3,7 @@
 from stallscope.settings import as_text
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from .sweep import Sweep, named, row_of
 
 _LINK = "network.bandwidth"

@@ -1,7 +1,7 @@
 """Workers, pinning and prefetch: what they buy in speed, and what they cost in memory."""
 
 from .. import wording
-from ..trial_report import Entry
+from ..report.trials import Entry
 from .sweep import INPUT_CAUSES, Sweep, is_void, named, row_of, spent_ms
 
 KEYS = ("loader.num_workers", "memory.pin", "loader.prefetch_factor")

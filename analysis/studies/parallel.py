@@ -1,8 +1,8 @@
 """DataParallel against DistributedDataParallel, at the same global batch."""
 
 from .. import wording
-from ..difference import basis
-from ..trial_report import Entry
+from ..comparison.difference import basis
+from ..report.trials import Entry
 from .sweep import Sweep, row_of
 
 

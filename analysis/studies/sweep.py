@@ -8,10 +8,10 @@ from stallscope.errors import InputError
 from stallscope.schema import Settings, Value
 from stallscope.settings import as_text, normalise
 
-from .. import statistics
-from ..difference import change_between, changed_settings, costs
-from ..statistics import Change, Spread
-from ..trial_report import Entry
+from ..comparison import statistics
+from ..comparison.difference import change_between, changed_settings, costs
+from ..comparison.statistics import Change, Spread
+from ..report.trials import Entry
 
 INPUT_CAUSES = ("disk_io", "preprocess", "loader_overhead", "input_other")
 

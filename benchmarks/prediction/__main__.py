@@ -15,8 +15,8 @@ from typing import Any
 
 import pandas as pd
 
-from stallscope.analysis.budget import budget_of
-from stallscope.analysis.trial import load_run
+from stallscope.analysis.attribution.budget import budget_of
+from stallscope.analysis.data.trial import load_run
 from stallscope.settings import as_text
 
 from .jobs import JOBS, Job, run, unavailable

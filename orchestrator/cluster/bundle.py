@@ -13,7 +13,7 @@ from pathspec import GitIgnoreSpec
 
 from stallscope.errors import InputError
 
-from ..plan import WORKLOADS, Plan, workload_script
+from ..sweep.plan import WORKLOADS, Plan, workload_script
 
 LIMIT_BYTES = 100 * 2**20  # Ray's
 REQUEST = ".stallscope/request.json"

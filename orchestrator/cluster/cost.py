@@ -1,6 +1,6 @@
 """What a plan would cost on GPUs, for `--dry-run`."""
 
-from ..plan import Plan
+from ..sweep.plan import Plan
 
 
 def gpu_hours(plan: Plan) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 from stallscope.errors import InputError
 
-from ..capacity import nodes_needed, refusal
+from ..compute.capacity import nodes_needed, refusal
 from ..doctor.survey import every_node
-from ..driver import Session
-from ..progress import say
+from ..run.driver import Session
+from ..run.progress import say
 from . import launcherfile
 from .bundle import REQUEST, unpack_plan
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import stallscope
-from stallscope import machine
+from stallscope.host import machine
 
-from ..environment import interface_of
+from ..node.environment import interface_of
 
-_PROBES = Path(stallscope.__file__).parent / "workloads" / "probes"
+_PROBES = Path(stallscope.__file__).parent / "workloads" / "hardware"
 _GPU_PROBES = ("copy_bandwidth", "cuda_context")
 _GPU_PROBES_S = 20
 _DISK_PROBE_S = 12

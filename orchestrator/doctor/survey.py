@@ -7,7 +7,7 @@ from typing import Any
 
 from stallscope.schema import FORMAT
 
-from ..environment import LOOPBACK, interface_of
+from ..node.environment import LOOPBACK, interface_of
 from . import node
 from .checks import check
 

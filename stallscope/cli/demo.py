@@ -12,8 +12,8 @@ FAULTS: list[Settings] = [{}, {"network.bandwidth": "200Mbit"}, {"args.decode-ro
 
 def demo(out: options.Out = None) -> None:
     """Train a small CNN on 2 CPU ranks three ways: as it is, over a slow link, and with heavy decoding."""
-    from stallscope.orchestrator.capacity import local_gpus
-    from stallscope.orchestrator.plan import make_plan, workload_script
+    from stallscope.orchestrator.compute.capacity import local_gpus
+    from stallscope.orchestrator.sweep.plan import make_plan, workload_script
 
     base: Settings = {"ranks_per_node": 2, **({"env.CUDA_VISIBLE_DEVICES": ""} if local_gpus() else {})}
     with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as folder:

@@ -14,7 +14,7 @@ from .output import check_output, emit, is_stdout, write_file
 from .report import RunPath
 
 if TYPE_CHECKING:
-    from stallscope.analysis.trial import Run, Trial
+    from stallscope.analysis.data.trial import Run, Trial
 
 MOST_RANK_STEPS = 50_000  # about 50 MB, which Perfetto opens in seconds
 _RANGE = re.compile(r"([0-9]{1,10})(?:\s*-\s*([0-9]{1,10}))?")
@@ -31,8 +31,8 @@ def export(
 ) -> None:
     """Write one trial's timeline for ui.perfetto.dev: ranks, loader workers and collectives, aligned."""
     from stallscope.analysis.render import perfetto
-    from stallscope.analysis.timeline import read_timelines
-    from stallscope.analysis.trial import load_run
+    from stallscope.analysis.attribution.timeline import read_timelines
+    from stallscope.analysis.data.trial import load_run
 
     check_output(output, path)
     run = load_run(path.expanduser())

@@ -13,7 +13,7 @@ from .running import run_folder
 
 if TYPE_CHECKING:
     from stallscope.orchestrator.cluster.target import Target
-    from stallscope.orchestrator.plan import Plan
+    from stallscope.orchestrator.sweep.plan import Plan
 
 Address = Annotated[
     str | None,
@@ -56,8 +56,8 @@ def submit(
 ) -> None:
     from stallscope.orchestrator.cluster.cost import gpu_hours
     from stallscope.orchestrator.cluster.submit import Options, detach_on, run_on
-    from stallscope.orchestrator.plan import describe
-    from stallscope.orchestrator.progress import say
+    from stallscope.orchestrator.sweep.plan import describe
+    from stallscope.orchestrator.run.progress import say
     from stallscope.store.layout import RunFolder
 
     options = Options(**how, wait_s=wait_seconds(wait))

@@ -13,7 +13,7 @@ RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, from
 def report(path: RunPath, format: FormatOption = None, output: OutputOption = None) -> None:
     """Say where each step's time went, and what to change."""
     from stallscope.analysis.render import document, spreadsheet, strict_json
-    from stallscope.analysis.report import build_report
+    from stallscope.analysis.report.build import build_report
 
     path, chosen = path.expanduser(), chosen_format(format, output)
     check_output(output, path)

@@ -33,7 +33,7 @@ def run(
     wait: remote.Wait = None,
 ) -> None:
     """Run a training script as repeated trials of one config, and say where each step's time goes."""
-    from stallscope.orchestrator.plan import describe, make_plan
+    from stallscope.orchestrator.sweep.plan import describe, make_plan
 
     target = remote.target_of(address, cluster, detach, wait)
     options.check_script(script, module)

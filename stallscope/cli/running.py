@@ -13,7 +13,7 @@ from stallscope.errors import InputError
 from stallscope.units import parse_duration
 
 if TYPE_CHECKING:
-    from stallscope.orchestrator.plan import Plan
+    from stallscope.orchestrator.sweep.plan import Plan
 
 STEPS = 60
 REPEATS = 3
@@ -82,8 +82,8 @@ def run_folder(out: Path | None, name: str, resume: bool = False) -> Path:
 def run_and_report(
     plan: "Plan", out: Path | None, *, resume: bool = False, fresh: bool = False, profile: bool = False
 ) -> NoReturn:
-    from stallscope.orchestrator.driver import run_plan
-    from stallscope.orchestrator.progress import say
+    from stallscope.orchestrator.run.driver import run_plan
+    from stallscope.orchestrator.run.progress import say
 
     for note in plan.notes:
         say(f"note: {note}")

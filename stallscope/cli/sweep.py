@@ -27,7 +27,7 @@ def sweep(
     wait: remote.Wait = None,
 ) -> None:
     """Run the configs of a sweep file as interleaved trials, and compare each with the baseline by cause."""
-    from stallscope.orchestrator.plan import describe, plan_from_file
+    from stallscope.orchestrator.sweep.plan import describe, plan_from_file
 
     target = remote.target_of(address, cluster, detach, wait)
     plan = plan_from_file(file, parse_assignments(assignments or []), local=target is None)

@@ -20,7 +20,7 @@ from .run import settings_from
 
 if TYPE_CHECKING:
     from stallscope.orchestrator.cluster.target import Target
-    from stallscope.orchestrator.plan import Plan
+    from stallscope.orchestrator.sweep.plan import Plan
     from stallscope.tune.trials import Execute, Limits
 
 MAX_TRIALS = 20
@@ -66,7 +66,7 @@ def tune(
     wait: remote.Wait = None,
 ) -> None:
     """Find the settings that make a slow script faster, prove the gain, and show the lines to change."""
-    from stallscope.orchestrator.plan import make_plan
+    from stallscope.orchestrator.sweep.plan import make_plan
 
     target = remote.target_of(address, cluster, False, wait)
     options.check_script(script, module)
@@ -125,7 +125,7 @@ def _check_keys(kept: list[str], allowed: list[str]) -> None:
 
 
 def _described(plan: "Plan", trials: int, time: str | None, memory: str | None) -> str:
-    from stallscope.orchestrator.plan import describe
+    from stallscope.orchestrator.sweep.plan import describe
 
     limits = ", ".join(filter(None, (f"{trials} trials", time, memory and f"{memory} on a node")))
     baseline = describe(plan).split("\n\n")[1]
@@ -137,7 +137,7 @@ def _executor(
     target: "Target | None", folder: Path, wait_s: float | None, resume: bool, **how: bool
 ) -> Iterator["Execute"]:
     """The first plan makes the folder, unless it is resumed. The later ones extend it."""
-    from stallscope.orchestrator.driver import Session
+    from stallscope.orchestrator.run.driver import Session
 
     def extends(plan: "Plan") -> bool:
         return resume or len(plan.trials) > 1

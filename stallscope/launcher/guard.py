@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stallscope.tracer.imports import after_import
+from stallscope.tracer.probes.imports import after_import
 
 from .messages import View
 from .view import CHECKPOINT_SUFFIXES, is_within, make_private

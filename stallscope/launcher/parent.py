@@ -19,7 +19,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
 
-from stallscope import reap
+from stallscope.host import reap
 
 from .messages import Preloaded
 from .view import remove_scratch

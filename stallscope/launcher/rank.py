@@ -8,8 +8,8 @@ import pickle
 import sys
 from typing import NoReturn
 
-from stallscope.tracer.rank import run_rank
-from stallscope.tracer.spawned.lineage import preparations
+from stallscope.tracer.process.rank import run_rank
+from stallscope.tracer.process.spawned.lineage import preparations
 
 from .guard import protect_files
 from .messages import STACK_SIGNAL, RankStart

@@ -7,7 +7,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection, wait
 
-from stallscope import reap
+from stallscope.host import reap
 
 from .messages import RankStart
 from .rank import become_rank

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stallscope.analysis.budget import parts_of
+from stallscope.analysis.attribution.budget import parts_of
 from stallscope.analysis.predict.scenario import Scenario
 from stallscope.schema import Settings
 

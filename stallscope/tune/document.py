@@ -5,7 +5,7 @@ import os
 from stallscope.analysis import wording
 from stallscope.analysis.render import figures
 from stallscope.analysis.render.blocks import Block, Card, Cell, Document, Section, Table, Text
-from stallscope.analysis.trial_report import Entry
+from stallscope.analysis.report.trials import Entry
 
 _TITLES = {
     "improved": Text("Faster", "good"),

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import sqrt
 
-from stallscope.analysis import statistics, wording
+from stallscope.analysis.comparison import statistics
+from stallscope.analysis import wording
 from stallscope.analysis.render.figures import assignments
 from stallscope.errors import InputError
-from stallscope.orchestrator.progress import say
+from stallscope.orchestrator.run.progress import say
 from stallscope.schema import Settings
 from stallscope.settings import lookup
 from stallscope.settings.combine import WORKER_KEYS

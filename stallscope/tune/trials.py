@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stallscope.analysis.budget import Budget, budget_of
-from stallscope.analysis.trial import Trial, load_run
-from stallscope.analysis.trial_report import Entry, trial_entry
-from stallscope.orchestrator.plan import Plan, PlannedTrial
+from stallscope.analysis.attribution.budget import Budget, budget_of
+from stallscope.analysis.data.trial import Trial, load_run
+from stallscope.analysis.report.trials import Entry, trial_entry
+from stallscope.orchestrator.sweep.plan import Plan, PlannedTrial
 from stallscope.schema import Settings
 from stallscope.schema.records import ConfigRecord
 from stallscope.settings import normalise, parse_settings

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from stallscope.analysis import wording
 from stallscope.analysis.render.figures import assignments
-from stallscope.analysis.trial_report import Entry
+from stallscope.analysis.report.trials import Entry
 from stallscope.errors import StallscopeError
-from stallscope.orchestrator.plan import Plan
+from stallscope.orchestrator.sweep.plan import Plan
 from stallscope.schema import FORMAT
 from stallscope.settings import lookup
 

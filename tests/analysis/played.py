@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.schema.tables import STEP_PARTS
 from stallscope.store.files import create_run, write_json
 from stallscope.store.parquet import write_table

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallscope.analysis.input_waits import split_waits
+from stallscope.analysis.attribution.input_waits import split_waits
 
 from .played import MS, fetch, meet, play
 

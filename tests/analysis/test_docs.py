@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from stallscope.analysis.findings import KINDS
-from stallscope.sampler import METRICS
+from stallscope.host.sampler import METRICS
 from stallscope.schema import CAUSES
 from stallscope.schema.records import RankRecord, RunRecord, TrialRecord
 from stallscope.schema.tables import TABLES

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.synthetic import Job, write_run
-from stallscope.analysis import statistics
-from stallscope.analysis.compare import compare_runs
-from stallscope.analysis.report import build_report
+from stallscope.analysis.comparison import statistics
+from stallscope.analysis.report.compare import compare_runs
+from stallscope.analysis.report.build import build_report
 from stallscope.store.files import read_json, write_json
 
 

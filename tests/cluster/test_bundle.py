@@ -6,7 +6,7 @@ import pytest
 
 from stallscope.errors import InputError
 from stallscope.orchestrator.cluster import bundle
-from stallscope.orchestrator.plan import make_plan, workload_script
+from stallscope.orchestrator.sweep.plan import make_plan, workload_script
 
 
 def lay_out(folder, files):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import stallscope
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.schema import FORMAT
 
 HERE = Path(__file__).parent

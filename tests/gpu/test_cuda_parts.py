@@ -10,7 +10,7 @@ import pynvml
 import pytest
 import torch
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.schema.spool import TOTALS
 from stallscope.schema.tables import BATCHES
 from stallscope.store.parquet import write_table
@@ -19,10 +19,10 @@ from stallscope.tracer.cuda.api import Allocator, Cuda, Usage, has_binary
 from stallscope.tracer.cuda.charge import device_collectives, device_totals
 from stallscope.tracer.cuda.clock import Segment
 from stallscope.tracer.cuda.contexts import Contexts
-from stallscope.tracer.recorder import Step
-from stallscope.tracer.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS, Timeline
-from stallscope.workloads.probes import copy_bandwidth, copy_overlap
-from stallscope.workloads.probes.__main__ import run_all
+from stallscope.tracer.recording.recorder import Step
+from stallscope.tracer.recording.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS, Timeline
+from stallscope.workloads.hardware import copy_bandwidth, copy_overlap
+from stallscope.workloads.hardware.__main__ import run_all
 from tests.gpu.synthetic import Imported, Trace, training
 
 NO_STALLS = (0, 0, 0, 0)

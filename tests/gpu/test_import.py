@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallscope.analysis.importer.spans import Spans
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.errors import InputError
 from tests.gpu.synthetic import ALL_REDUCE, Imported, Trace, training
 

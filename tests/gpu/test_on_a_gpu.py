@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stallscope.workloads.probes.__main__ import run_probe
+from stallscope.workloads.hardware.__main__ import run_probe
 from tests.gpu.tracing import Traced
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from tests.gpu.synthetic import Imported
 from tests.gpu.tracing import SCRIPTS, Traced
 

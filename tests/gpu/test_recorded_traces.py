@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.schema.tables import STEP_PARTS
 from tests.gpu.synthetic import Imported
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 
 SCRIPTS = Path(__file__).parent / "scripts"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.store.layout import RunFolder
 
 SWEEP = """

@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from tests.sandbox import Sandbox
 
 REPOSITORY = Path(__file__).parents[2]

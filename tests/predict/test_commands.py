@@ -7,7 +7,7 @@ import pytest
 
 from stallscope.analysis.importer.run import import_traces
 from stallscope.analysis.predict import predict_run
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from tests.predict.made_up import Job, write
 from tests.sandbox import STALLSCOPE, Sandbox
 

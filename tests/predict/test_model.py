@@ -6,7 +6,7 @@ from pytest import approx
 from stallscope.analysis.predict import predict_run
 from stallscope.analysis.predict.events import Clock, Cores
 from stallscope.analysis.predict.replay import Pipeline, Rank, Step, Traffic, Transfer, Workers, replay
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.errors import InputError
 from tests.predict.made_up import Job, write
 

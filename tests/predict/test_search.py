@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from stallscope.orchestrator.ledger import run_record
-from stallscope.orchestrator.plan import make_plan
+from stallscope.orchestrator.run.ledger import run_record
+from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.store.files import write_json
 from stallscope.store.layout import RunFolder
 from stallscope.tune.document import of_tuning

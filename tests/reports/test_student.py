@@ -1,7 +1,7 @@
 import pytest
 from scipy import stats
 
-from stallscope.analysis.statistics import critical, p_value
+from stallscope.analysis.comparison.statistics import critical, p_value
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 5, 8, 31, 400, 4001])

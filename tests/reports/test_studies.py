@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.synthetic import Job
-from stallscope.analysis.report import build_report
-from stallscope.orchestrator.plan import plan_from_file
+from stallscope.analysis.report.build import build_report
+from stallscope.orchestrator.sweep.plan import plan_from_file
 from stallscope.settings import shape
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

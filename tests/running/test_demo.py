@@ -1,6 +1,6 @@
 import pytest
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from tests.sandbox import STALLSCOPE, Sandbox
 
 

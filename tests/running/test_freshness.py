@@ -1,6 +1,6 @@
 import pytest
 
-from stallscope.orchestrator.freshness import why_fresh
+from stallscope.orchestrator.node.freshness import why_fresh
 
 SETS = "import os\nos.environ['OMP_NUM_THREADS'] = '4'\n"
 

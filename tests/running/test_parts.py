@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from stallscope.errors import InputError
-from stallscope.orchestrator import failures
-from stallscope.orchestrator.capacity import Node, refusal, suitable, with_ranks
-from stallscope.orchestrator.plan import make_plan
+from stallscope.orchestrator.run import failures
+from stallscope.orchestrator.compute.capacity import Node, refusal, suitable, with_ranks
+from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.redact import Redactor, find_secrets
 from tests.sandbox import STALLSCOPE
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from stallscope.tracer import overrides
-from stallscope.tracer.methods import replace_method
+from stallscope.tracer.probes.methods import replace_method
 from stallscope.tracer.overrides import copies, groups, process
 from stallscope.tracer.overrides.ledger import Ledger
 

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from stallscope import pagecache
+from stallscope.host import pagecache
 
 
 @pytest.fixture

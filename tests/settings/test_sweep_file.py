@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from stallscope.errors import InputError
-from stallscope.orchestrator import reference
-from stallscope.orchestrator.plan import describe, plan_from_file
+from stallscope.orchestrator.sweep import reference
+from stallscope.orchestrator.sweep.plan import describe, plan_from_file
 from stallscope.settings import environment, script_args
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -223,7 +223,7 @@ def test_a_slip_of_the_hand_gives_a_plan_or_a_message(read, place, deleted, type
 
 
 def test_the_published_schema_and_the_manuals_tables_are_current():
-    """To renew them: python -m stallscope.orchestrator.reference docs"""
+    """To renew them: python -m stallscope.orchestrator.sweep.reference docs"""
     assert json.loads((DOCS / "sweep.schema.json").read_text()) == reference.json_schema()
     page = (DOCS / "sweeps.md").read_text()
     assert "| `network.bandwidth` |" in page and reference.with_tables(page) == page

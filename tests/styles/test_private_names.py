@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import fetch, pin_memory
 
-from stallscope.tracer.loader_classes import workers_iterator
+from stallscope.tracer.probes.loader_classes import workers_iterator
 from stallscope.tracer.probes.unsupported import ENGINES
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.launch import run_job
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 
 LOOP = Path(__file__).parent / "scripts" / "loop.py"
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.impose import run_case, unavailable
 from benchmarks.faults import SlowDisk
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 
 FINDINGS = {
     "link 100 Mbit": "slow_link",
@@ -35,7 +35,7 @@ def test_the_verdict_names_the_fault_and_its_rank(case, tmp_path):
 def test_a_process_finds_the_limit_on_its_reads(tmp_path):
     if reason := SlowDisk.unavailable(tmp_path):
         pytest.skip(reason)
-    code = "from stallscope.machine import read_limit; print(*read_limit().values())"
+    code = "from stallscope.host.machine import read_limit; print(*read_limit().values())"
     with SlowDisk(tmp_path, read_bps=7e6, write_bps=1e6) as disk:
         printed = subprocess.check_output([*disk.prefix, sys.executable, "-c", code], text=True)
         assert printed.split() == ["7000000", str(disk.path.stat().st_ino)]

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.launch import untraced
 from stallscope.schema.tables import STEP_PARTS
-from stallscope.tracer import ending
+from stallscope.tracer.process import ending
 
 
 def losses(folder):

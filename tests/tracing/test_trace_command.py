@@ -11,7 +11,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from stallscope.analysis.report import build_report
+from stallscope.analysis.report.build import build_report
 from stallscope.schema.tables import TABLES
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from pathlib import Path
 
-from stallscope.machine import read_text
+from stallscope.host.machine import read_text
 from stallscope.schema.gpu import Context, GpuRecord
 
 from .api import Cuda, Usage

@@ -9,8 +9,8 @@ from typing import Any
 from stallscope.schema.gpu import GpuRecord
 
 from ..probes.guard import Guard
-from ..recorder import Step
-from ..timeline import FORWARD, Timeline
+from ..recording.recorder import Step
+from ..recording.timeline import FORWARD, Timeline
 from .api import Cuda
 from .charge import COMPUTE, LOADING, STALLS, device_collectives, device_totals, host_paced_ns
 from .clock import DeviceClock, Segment, SideCopy

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from stallscope.schema.gpu import GpuRecord, Tally
 
 from ..probes.guard import Guard
-from ..session import Session
+from ..recording.session import Session
 from . import nccl
 from .api import Allocator, Cuda
 from .contexts import Contexts

@@ -6,7 +6,7 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
-from ..methods import replace_method
+from ..probes.methods import replace_method
 from ..probes.guard import Guard
 from .api import Cuda
 from .charge import LOADING

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..methods import replace_method
+from ..probes.methods import replace_method
 from ..probes.guard import RAISED, Guard
-from ..timeline import H2D
+from ..recording.timeline import H2D
 from .api import Cuda
 from .clock import SideCopy
 from .device_timeline import Call, DeviceTimeline

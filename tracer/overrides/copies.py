@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..methods import replace_method
+from ..probes.methods import replace_method
 from .ledger import Ledger
 
 _KEY = "memory.non_blocking"

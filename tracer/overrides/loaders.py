@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stallscope.settings.combine import WORKER_KEYS
 
-from ..loader_classes import for_each_loader_class
+from ..probes.loader_classes import for_each_loader_class
 from .ledger import Ledger
 
 NO_LOADER = "the script iterated over no DataLoader"

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 
-from stallscope.machine import allowed_cores, read_text
+from stallscope.host.machine import allowed_cores, read_text
 from stallscope.schema import Settings
 from stallscope.schema.records import Effect
 from stallscope.settings import environment

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..loader_classes import for_each_loader_class
+from ..probes.loader_classes import for_each_loader_class
 from .ledger import Ledger
 from .loaders import NO_LOADER, after_construction, set_workers
 

@@ -1,7 +1,7 @@
 """The probes: each patches one part of torch or Python, and reports to the session's timeline."""
 
 from ..cuda.api import Cuda, may_have_gpu
-from ..session import Session
+from ..recording.session import Session
 from .backward import BackwardProbe
 from .batch_function import BatchFunctionProbe
 from .collectives import CollectiveProbe
@@ -44,7 +44,7 @@ def install(session: Session) -> None:
         guard = Guard(session, name, essential=False)
         guard.protect(action)(guard)
     if session.spec.profile:
-        from ..profile import Profile
+        from .profile import Profile
 
         guard = Guard(session, "profiler", essential=False)
         guard.protect(Profile(guard).install)()

@@ -5,9 +5,9 @@ from collections import deque
 from time import perf_counter_ns
 from typing import NamedTuple
 
-from ..counters import ThreadCounters
-from ..timeline import Stall, Timeline
-from ..validation import Source
+from ..recording.counters import ThreadCounters
+from ..recording.timeline import Stall, Timeline
+from ..recording.validation import Source
 
 _MOST_PENDING = 10_000
 _STEPS_TO_TRAIN = 3  # in a row. A validation pass lies within one step

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import Variable
 
-from ..timeline import BACKWARD, COMM, HOST, LOSS, SAMPLES
+from ..recording.timeline import BACKWARD, COMM, HOST, LOSS, SAMPLES
 from .forward import ForwardProbe
 from .guard import Guard
 from .tensors import size_bytes

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..timeline import LOSS
+from ..recording.timeline import LOSS
 from .fetches import Fetches
 from .guard import Guard
 from .tensors import tensors_in

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..timeline import BACKWARD, COMM
+from ..recording.timeline import BACKWARD, COMM
 from .guard import RAISED, Guard
 from .tensors import size_bytes, tensors_in
 from .waits import Wait, Waits

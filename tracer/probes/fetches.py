@@ -5,9 +5,9 @@ from typing import Any
 
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
-from ..session import Session
-from ..timeline import DATA, HOST, LOSS, NO_STALL, SAMPLES, Stall
-from ..validation import Source
+from ..recording.session import Session
+from ..recording.timeline import DATA, HOST, LOSS, NO_STALL, SAMPLES, Stall
+from ..recording.validation import Source
 from .background import Asked, Background
 from .guard import RAISED
 from .tensors import leading_size, size_bytes, tensors_in

@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ..timeline import FORWARD, HOST, LOSS, OPTIMIZER
+from ..recording.timeline import FORWARD, HOST, LOSS, OPTIMIZER
 from .guard import RAISED, Guard, call_site
 from .tensors import leading_size, size_bytes, tensors_in
 

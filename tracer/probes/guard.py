@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ..session import Session
+from ..recording.session import Session
 
 RAISED = object()  # given to `after` in place of the result of a call that raised
 

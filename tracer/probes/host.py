@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import ending
-from ..timeline import CHECKPOINT, GC, LOSS, TRACER
+from ..process import ending
+from ..recording.timeline import CHECKPOINT, GC, LOSS, TRACER
 from .guard import Guard
 
 

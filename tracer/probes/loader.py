@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import IterableDataset, dataloader
 
-from ..loader_classes import for_each_loader_class, workers_iterator
-from ..validation import Source
-from ..worker import Stamped, WorkerStart
+from .loader_classes import for_each_loader_class, workers_iterator
+from ..recording.validation import Source
+from .worker import Stamped, WorkerStart
 from .fetches import DROPPED, OPENED, Fetches
 from .guard import RAISED, Guard, call_site
 from .tensors import tensors_in

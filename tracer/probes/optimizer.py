@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..timeline import BACKWARD, HOST, LOSS, OPTIMIZER
+from ..recording.timeline import BACKWARD, HOST, LOSS, OPTIMIZER
 from .guard import RAISED, Guard
 
 

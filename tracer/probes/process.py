@@ -5,11 +5,11 @@ import os
 
 import torch
 
-from stallscope import machine
+from stallscope.host import machine
 
-from ..counters import ThreadGroup, native_threads
-from ..identity import stored_environment
-from ..timeline import BACKWARD, FORWARD, MODEL, MODEL_BLOCKED, OPTIMIZER, RUNQ
+from ..recording.counters import ThreadGroup, native_threads
+from ..recording.identity import stored_environment
+from ..recording.timeline import BACKWARD, FORWARD, MODEL, MODEL_BLOCKED, OPTIMIZER, RUNQ
 from .guard import Guard
 from .waits import Waits
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ..counters import ThreadGroup
-from ..session import Session
-from ..timeline import BACKWARD, COMM, NO_STALL, SHORT_NS
+from ..recording.counters import ThreadGroup
+from ..recording.session import Session
+from ..recording.timeline import BACKWARD, COMM, NO_STALL, SHORT_NS
 
 WATCHED_STEP_NS = 3_000_000  # shorter steps are not worth the reading of further counters
 

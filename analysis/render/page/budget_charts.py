@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stallscope.schema import CAUSES
 
 from ... import wording
-from ...trial_report import Entry
+from ...report.trials import Entry
 from ..budgets import extremes, in_order, most_unlike, startup_total
 from ..labels import Labels
 from ..palette import COLOURS

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ... import wording
-from ...trial_report import Entry
+from ...report.trials import Entry
 from .. import figures
 from ..studies import check_label, effect_label, series_label
 from .budget_charts import MOST_CONFIGS

@@ -10,10 +10,10 @@ from contextlib import nullcontext
 
 import torch
 
-from stallscope.tracer import session
+from stallscope.tracer.recording import session
 from stallscope.tracer.cuda.api import Allocator, Usage
 from stallscope.tracer.cuda.probe import CudaProbe
-from stallscope.tracer.methods import replace_method
+from stallscope.tracer.probes.methods import replace_method
 
 MIB = 2**20
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from stallscope.errors import StallscopeError
-from stallscope.orchestrator.driver import Session
-from stallscope.orchestrator.plan import make_plan
+from stallscope.orchestrator.run.driver import Session
+from stallscope.orchestrator.sweep.plan import make_plan
 
 given = json.loads(Path(sys.argv[1]).read_text())
 with Session(**given.get("session", {})) as session:

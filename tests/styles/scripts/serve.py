@@ -8,8 +8,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from stallscope.orchestrator.driver import Session
-from stallscope.orchestrator.plan import make_plan
+from stallscope.orchestrator.run.driver import Session
+from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.settings import parse_assignments
 
 LAUNCHERS_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_")

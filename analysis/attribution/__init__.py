@@ -1,0 +1,1 @@
+"""Frames -> one tidy frame of trial, step, cause, part, rank and ms -> verdict."""

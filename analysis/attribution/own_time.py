@@ -1,0 +1,102 @@
+"""What each rank spent on its own in each step, outside collectives, in parts that are finer than causes."""
+
+import numpy as np
+
+from .grid import NS_PER_MS, Grid
+from .input_waits import FETCH_COLUMNS, SAMPLER_PARTS, split_waits
+from ..data.trial import Columns, Trial
+
+CAUSE_OF_PART = {
+    "compute": "compute",
+    "loader_storage": "disk_io",
+    "read": "disk_io",
+    "checkpoint": "disk_io",
+    "preprocess": "preprocess",
+    "sampler": "preprocess",
+    "worker_start": "loader_overhead",
+    "batch_transfer": "loader_overhead",
+    "input_other": "input_other",
+    "sampler_blocked": "input_other",
+    "runq": "cpu_contention",
+    "loader_runq": "cpu_contention",
+    "comm_runq": "cpu_contention",
+    "h2d": "h2d",
+    "transfer": "network",
+    "straggler": "straggler",
+    "cuda_context": "cuda_context",
+    "host": "host",
+    "gc": "host",
+    "blocked": "host",
+}
+INPUT_PARTS = (*FETCH_COLUMNS, *SAMPLER_PARTS, "worker_start", "batch_transfer")
+_THREAD_BEHIND = 0.7  # of the step
+_STORED_PARTS = ("read", "checkpoint", "runq", "h2d", "cuda_context", "host", "gc", "blocked")
+
+
+def own_time_ms(trial: Trial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: Columns) -> dict[str, np.ndarray]:
+    """A rank x step array for each part that was measured."""
+    parts = {part: steps_ms[part] for part in _STORED_PARTS if part in steps_ms}
+    compute = [steps_ms[phase] for phase in ("forward", "backward") if phase in steps_ms]
+    if "optimizer" in steps_ms:  # it runs after a step's last collective, so it delays the next step's
+        compute.append(np.roll(steps_ms["optimizer"], 1, axis=1))
+    if compute:
+        parts["compute"] = np.sum(compute, axis=0)
+    if "data" in steps_ms:
+        parts.update(_input_parts(trial, grid, steps_ms["data"], batches))
+        if "blocked" in parts and trial.loads_in_background:
+            for part, values in _waits_for_a_thread(trial, grid, parts.pop("blocked"), steps_ms, batches).items():
+                parts[part] = parts.get(part, 0) + values
+    if not all(record.get("cpu", {}).get("run_queue_seen", True) for record in trial.ranks.values()):
+        parts = {part: values for part, values in parts.items() if not part.endswith("runq") or values.any()}
+    return parts
+
+
+def queued_share(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
+    """The share of its own running time that a rank waited for a core: in the step, or in the trial if that is more."""
+    if "runq" not in own or "compute" not in own:
+        return np.zeros(grid.shape, np.float32)
+    runq, runnable = own["runq"], np.maximum(own["runq"] + own["compute"] + own.get("host", 0), 1e-6)
+    return np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
+
+
+def _input_parts(trial: Trial, grid: Grid, data_ms: np.ndarray, batches: Columns) -> dict[str, np.ndarray]:
+    if not len(batches["rank"]):
+        nothing_to_split = ("preprocess", "worker_start") if trial.run["source"] != "import" else ()
+        return {"input_other": data_ms, **{part: np.zeros_like(data_ms) for part in nothing_to_split}}
+    cells = grid.cells(batches)
+    waited_ms = grid.total(cells, batches["wait_ns"]) / NS_PER_MS
+    # On a GPU only part of the host's wait is felt, and that part is split in the same proportions.
+    felt = np.divide(data_ms, waited_ms, out=np.zeros(grid.shape), where=waited_ms > 0)
+    parts = _split(trial, grid, batches, np.where(in_background(batches), -1, cells), felt)
+    parts["input_other"] += np.where(waited_ms > 0, 0, data_ms)
+    return parts
+
+
+def in_background(batches: Columns) -> np.ndarray:
+    return batches["background_ns"] > 0 if "background_ns" in batches else np.zeros(len(batches["rank"]), bool)
+
+
+def _waits_for_a_thread(
+    trial: Trial, grid: Grid, blocked_ms: np.ndarray, steps_ms: dict[str, np.ndarray], batches: Columns
+) -> dict[str, np.ndarray]:
+    """The loop's wait for a prefetching thread looks like any other blocking.
+
+    A thread that spent most of a step in the loader held the loop back, so the blocking is split as its time was.
+    """
+    trial.note("A background thread reads the loader, so all blocking between steps is taken as waiting for data.")
+    if not (rows := in_background(batches)).any():
+        return {"input_other": blocked_ms}
+    cells = np.where(rows, grid.cells(batches), -1)
+    loading_ms = grid.total(cells, batches["background_ns"]) / NS_PER_MS
+    behind = (loading_ms > _THREAD_BEHIND * steps_ms["step"]) & (loading_ms > 0)
+    parts = _split(trial, grid, batches, cells, np.divide(blocked_ms, loading_ms, np.zeros(grid.shape), where=behind))
+    parts["input_other"] += np.where(behind, 0, blocked_ms)
+    return parts
+
+
+def _split(trial: Trial, grid: Grid, batches: Columns, cells: np.ndarray, felt: np.ndarray) -> dict[str, np.ndarray]:
+    prefetch = max((loader.get("prefetch_factor") or 1 for _, loader in trial.training_loaders()), default=2)
+    return {
+        part: (grid.total(cells, values) * felt / NS_PER_MS).astype(np.float32)
+        for part, values in split_waits(batches, prefetch).items()
+    }

@@ -1,0 +1,39 @@
+"""Limits that cgroups put on the ranks' reads, and how much of them the job uses."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from .budget import Budget
+from ..data.trial import Trial
+
+AT_LIMIT = 0.8  # of the rate that is allowed
+_OVERSHOOT = 1.3  # a queue that was filled in warm-up flatters the rate; beyond this, the limit is on another disk
+
+
+class ReadLimit(NamedTuple):
+    bytes_per_s: int
+    ranks: list[int]  # that share it, as positions in the budget
+    used: float  # the share of it that they read together
+
+
+def bytes_per_step(budget: Budget) -> np.ndarray:
+    """What each rank and its loader workers read from storage."""
+    read = budget.recorded["read_bytes"].mean(axis=1)
+    if "read_bytes" not in budget.batches:
+        return read
+    return read + budget.grid.total(budget.grid.cells(budget.batches), budget.batches["read_bytes"]).mean(axis=1)
+
+
+def read_limits(trial: Trial, budget: Budget) -> list[ReadLimit]:
+    sharing = defaultdict(list)
+    for position, rank in enumerate(budget.grid.ranks.tolist()):
+        record = trial.ranks.get(rank, {})
+        if limit := record.get("read_limit"):
+            sharing[record.get("cpu", {}).get("boot_id"), limit.get("cgroup"), limit["bytes_per_s"]].append(position)
+    if not sharing:
+        return []
+    rates = bytes_per_step(budget) / budget.step_ms * 1000
+    limits = (ReadLimit(limit, ranks, float(rates[ranks].sum() / limit)) for (*_, limit), ranks in sharing.items())
+    return [limit for limit in limits if 0 < limit.used <= _OVERSHOOT]

@@ -1,0 +1,47 @@
+"""The budget of everything before the steady step."""
+
+from typing import Any
+
+from stallscope.schema.records import CUDA_STARTUP_PARTS, STARTUP_PARTS
+
+from .. import wording
+from .grid import NS_PER_MS
+from ..data.trial import Trial
+
+Times = dict[str, float | None]
+
+_MEANING = {
+    "import": "importing modules",
+    "setup": "the script's own set-up",
+    "rendezvous": "the ranks finding each other",
+    "model_sync": "DDP's first synchronisation of the model",
+    "nccl": "creating NCCL's communicators",
+    "compile": "compiling",
+    "first_batch": "waiting for the first batch",
+    "warmup": "the warm-up steps",
+    "cuda_context": "CUDA's driver, context, module loading and allocations",
+}
+
+
+def startup_budget(trial: Trial) -> tuple[Times, Times]:
+    """Start-up by part, and its CUDA part by stage: those of the rank that the others had to wait for."""
+    budgets = [record.get("startup_ns", {}) for record in trial.ranks.values()]
+    waits = ("rendezvous", "model_sync", "nccl", "warmup")
+    slowest = max(budgets, key=lambda parts: sum(v or 0 for part, v in parts.items() if part not in waits), default={})
+    times = {part: None if span is None else span / NS_PER_MS for part, span in slowest.items()}
+    cuda = {part: times.get(part) for part in CUDA_STARTUP_PARTS}
+    return {**{part: times.get(part) for part in STARTUP_PARTS}, "cuda_context": total(cuda)}, cuda
+
+
+def total(times: Times) -> float | None:
+    measured = [value for value in times.values() if value is not None]
+    return sum(measured) if measured else None
+
+
+def startup_verdict(startup_ms: Times) -> dict[str, Any]:
+    if not (whole := total(startup_ms)):
+        return {"cause": None, "summary": "Start-up was not recorded."}
+    part = max(startup_ms, key=lambda name: startup_ms[name] or 0)
+    spent = startup_ms[part] or 0
+    summary = f"Start-up takes {wording.ms(whole)}, of which {spent / whole:.0%} is {_MEANING[part]}."
+    return {"cause": part, "summary": summary}

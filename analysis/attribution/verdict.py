@@ -1,0 +1,166 @@
+"""The one cause to look at first, whose it is, or why that cannot be told."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from .. import wording
+from .budget import Budget, parts_of
+from .input_waits import FETCH_COLUMNS
+from ..data.trial import Trial
+
+VERDICT_SHARE = 0.15
+_ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else
+_ALIKE_WORK = 0.75
+_FEWEST_STEPS = 3
+
+_GPU_IDLE = " The GPU is idle meanwhile, waiting for the host to launch work."
+_PROFILER = " The profiler adds to this time."
+_NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
+_MODEL_BLOCKED = " Much of it is not work on a core: something inside the model's calls blocks."
+CAVEATS = (_GPU_IDLE, _PROFILER, _NO_BATCH_SOURCE, _MODEL_BLOCKED)
+MEANING = {
+    "compute": "forward, backward and the optimizer",
+    "disk_io": "waiting for storage",
+    "preprocess": "CPU work on the batches",
+    "loader_overhead": "starting loader workers and moving batches",
+    "input_other": "waiting for data, with no evidence of why",
+    "cpu_contention": "waiting for a free core",
+    "h2d": "copies to the GPU",
+    "network": "transfer in collectives",
+    "straggler": "waiting for the slowest rank's compute",
+    "cuda_context": "CUDA contexts, module loading and driver allocations",
+    "host": "other Python in the loop",
+    "unexplained": "time that no probe saw",
+}
+
+
+class Verdict(TypedDict):
+    cause: str | None
+    rank: int | None
+    host: str | None
+    summary: str
+
+
+class Culprit(NamedTuple):
+    rank: int | None = None
+    host: str | None = None
+
+
+NOBODY = Culprit()
+
+
+def cannot_tell(reason: str) -> Verdict:
+    return Verdict(cause=None, rank=None, host=None, summary=f"Cannot tell, because {reason}.")
+
+
+def leading_cause(causes_ms: Mapping[str, float | None], step_ms: float) -> str:
+    faults = {cause: spent or 0 for cause, spent in causes_ms.items() if cause not in ("compute", "unexplained")}
+    worst = max(faults, key=lambda cause: faults[cause])
+    return worst if faults[worst] >= VERDICT_SHARE * step_ms else "compute"
+
+
+def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit) -> Verdict:
+    spent = causes_ms[cause] or 0
+    amount = f"{spent / step_ms:.0%} of the {wording.ms(step_ms)} step ({wording.ms(spent)})"
+    if cause == "compute":
+        summary = f"No other cause takes {VERDICT_SHARE:.0%}: {amount} is {MEANING[cause]}."
+    elif culprit.rank is not None:
+        where = f"rank {culprit.rank}" + (f" on {culprit.host}" if culprit.host else "")
+        summary = f"{amount} goes to {MEANING[cause]}. The others wait for {where}."
+    else:
+        summary = f"{amount} goes to {MEANING[cause]}" + (f", on {culprit.host}." if culprit.host else ".")
+    return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary)
+
+
+def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
+    if reason := _reason_to_doubt(trial, budget):
+        return cannot_tell(reason)
+    assert budget is not None
+    cause = leading_cause(budget.causes_ms, budget.step_ms)
+    if cause == "network" and not budget.complete:
+        share = (budget.causes_ms[cause] or 0) / budget.step_ms
+        return cannot_tell(
+            f"{share:.0%} of the step is in collectives, and with ranks missing transfer cannot be told from waiting"
+        )
+    unexplained = budget.causes_ms["unexplained"] or 0
+    if unexplained > max(VERDICT_SHARE * budget.step_ms, 0 if cause == "compute" else budget.causes_ms[cause] or 0):
+        return cannot_tell(f"{unexplained / budget.step_ms:.0%} of the step is unexplained")
+    if budget.causes_ms[cause] is None:
+        return cannot_tell("the trace does not show the model's work")
+    verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
+    verdict["summary"] += "".join(_caveats(trial, budget, cause))
+    return verdict
+
+
+def _caveats(trial: Trial, budget: Budget, cause: str) -> Iterator[str]:
+    if cause in ("compute", "straggler") and budget.model_blocked_ms >= VERDICT_SHARE * budget.step_ms:
+        yield _MODEL_BLOCKED
+    if cause != "host":
+        return
+    if any(record.get("timeline") == "device" for record in trial.ranks.values()):
+        yield _GPU_IDLE
+    if trial.run["source"] == "import":
+        yield _PROFILER
+    elif not len(budget.batches["rank"]):
+        yield _NO_BATCH_SOURCE
+
+
+def _reason_to_doubt(trial: Trial, budget: Budget | None) -> str | None:
+    if trial.status != "ok":
+        return "the trial failed"
+    if blind := next((note for record in trial.ranks.values() for note in record.get("unsupported", [])), None):
+        return blind.rstrip(".")
+    if trial.run["source"] == "import":
+        return None if budget else "the trace has neither step markers nor optimizer steps"
+    if budget is None:
+        if any(record.get("startup_ns", {}).get("warmup") for record in trial.ranks.values()):
+            return "no step after warm-up was recorded: run more steps, or lower --warmup"
+        return "no training step was recognised: if the loop has no torch optimizer, call stallscope.step() after each"
+    if len(budget.lengths) < _FEWEST_STEPS:
+        return f"only {wording.counted(len(budget.lengths), 'step')} came after warm-up: run more steps"
+    return None
+
+
+def culprit_of(trial: Trial, budget: Budget, *parts: str) -> Culprit:
+    """The rank, or else the host, that alone has the problem."""
+    cost = budget.part_ms(*parts)
+    own = budget.own_ms(*("compute" if part == "straggler" else part for part in parts))
+    if "compute" in parts or len(own) < 2 or cost <= 0:
+        return NOBODY
+    own = _levelled(own, budget, parts)
+    ranks = budget.grid.ranks.tolist()
+    hosts = [trial.ranks.get(rank, {}).get("host") for rank in ranks]
+    worst, runner_up = np.argsort(own)[::-1][:2]
+    several_hosts = len(set(hosts)) > 1
+    if own[worst] - own[runner_up] >= _ALONE_SHARE * cost:
+        return Culprit(ranks[worst], hosts[worst] if several_hosts else None)
+    by_host = defaultdict(list)
+    for host, spent in zip(hosts, own, strict=True):
+        by_host[host].append(spent)
+    here = by_host.pop(hosts[worst])
+    if by_host and np.median(here) - max(map(max, by_host.values())) >= _ALONE_SHARE * min(cost, np.median(here)):
+        return Culprit(None, hosts[worst])
+    return NOBODY
+
+
+def _levelled(own: np.ndarray, budget: Budget, parts: tuple[str, ...]) -> np.ndarray:
+    """Of equally slow workers, the one that lags in phase makes its rank do the waiting. That is no rank's fault."""
+    in_loader = [part for part in parts if part in FETCH_COLUMNS]
+    batches, worst = budget.batches, own.argmax()
+    if not in_loader or not (batches.get("worker", np.zeros(0)) >= 0).any():
+        return own
+    if budget.own_ms(*in_loader)[worst] < own[worst] / 2:
+        return own
+    cells = budget.grid.cells(batches)
+    work = np.sum([budget.grid.total(cells, batches[FETCH_COLUMNS[part]]) for part in in_loader], axis=0)
+    per_worker = work.sum(axis=1) / np.maximum(_workers_by_rank(budget), 1)
+    return np.where(per_worker >= _ALIKE_WORK * per_worker[worst], own[worst], own)
+
+
+def _workers_by_rank(budget: Budget) -> np.ndarray:
+    highest = np.zeros(max(budget.batches["rank"].max(), budget.grid.ranks.max()) + 1, np.int32)
+    np.maximum.at(highest, budget.batches["rank"], budget.batches["worker"] + 1)
+    return highest[budget.grid.ranks]

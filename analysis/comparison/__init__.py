@@ -1,0 +1,1 @@
+"""Statistics, differences between configs, their ranking and the gate."""

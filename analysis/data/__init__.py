@@ -1,0 +1,1 @@
+"""Run folder -> pandas frames."""

@@ -1,1 +1,0 @@
-"""What the ranks' GPUs did and held, for the report."""

@@ -1,0 +1,1 @@
+"""The typed report, from which every output format is drawn."""

@@ -1,0 +1,38 @@
+"""The report's `profile` block: the steps that --profile recorded, budgeted as any imported trace is."""
+
+from typing import Any, cast
+
+from stallscope.errors import InputError
+from stallscope.schema.records import TrialRecord
+from stallscope.store.files import read_json
+from stallscope.store.layout import RunFolder
+
+from ..attribution.budget import budget_of
+from ..data.trial import Trial
+from ..attribution.gpu import gpu_summary
+
+
+def profile_summary(trial: Trial) -> dict[str, Any] | None:
+    """The first report on a run imports its traces. Under `trace`, no one else sees all the ranks end."""
+    if not (traces := trial.folder.profiles()):
+        return None
+    imported = RunFolder(trial.folder.path.parent.parent).profile
+    folder = imported.trial(trial.folder.path.name)
+    try:
+        if len(folder.rank_records()) < len(traces):
+            from ..importer.profiles import import_profile
+
+            import_profile(traces, imported, trial.run, {**trial.record, "id": trial.folder.path.name})
+        record = cast(TrialRecord, read_json(folder.record))
+    except (InputError, OSError, ValueError) as error:
+        trial.note(f"The profiled steps are left out: {error}")
+        return None
+    profiled = Trial(folder, record, {**trial.run, "source": "import"}, trial.settings)
+    if (budget := budget_of(profiled)) is None:
+        return None
+    return {
+        "steps": len(budget.lengths),
+        "step_ms": budget.step_ms,
+        "budget_ms": budget.causes_ms,
+        "gpu": gpu_summary(profiled, budget),
+    }

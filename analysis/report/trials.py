@@ -1,0 +1,99 @@
+"""One trial's entry in the report."""
+
+from typing import Any
+
+import numpy as np
+
+from stallscope.schema import CAUSES
+
+from ..attribution.budget import Budget
+from ..findings import Evidence, findings_of
+from .profile import profile_summary
+from ..attribution.gpu import gpu_summary
+from ..data.nodes import memory_use, node_use
+from ..attribution.startup import startup_budget, startup_verdict
+from ..attribution.traffic import traffic
+from ..data.trial import Trial
+from ..attribution.verdict import verdict_of
+
+Entry = dict[str, Any]
+PACE_KEYS = (
+    "step_ms",
+    "step_median_ms",
+    "step_max_ms",
+    "validation_ms",
+    "samples_per_step",
+    "samples_per_s",
+    "epoch_s",
+)
+
+
+def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
+    nodes = node_use(trial)
+    network = traffic(trial, budget) if budget else None
+    gpu = gpu_summary(trial, budget)
+    startup_ms, cuda_startup_ms = startup_budget(trial)
+    return {
+        "id": trial.id,
+        "config": trial.record["config"],
+        "repeat": trial.record["repeat"],
+        "status": trial.status,
+        "failure": trial.failure,
+        "settings": trial.settings,
+        "effective": trial.effective,
+        "cached_fraction": trial.record.get("cached_fraction") or _cached_under_trace(trial),
+        "ranks": trial.world_size,
+        "hosts": trial.hosts,
+        "steps": len(budget.lengths) if budget else 0,
+        **(_pace(trial, budget) if budget else dict.fromkeys(PACE_KEYS)),
+        "budget_ms": budget.causes_ms if budget else dict.fromkeys(CAUSES),
+        "startup_ms": startup_ms,
+        "cuda_startup_ms": cuda_startup_ms,
+        "verdict": verdict_of(trial, budget),
+        "startup_verdict": startup_verdict(startup_ms),
+        "findings": findings_of(Evidence(trial, nodes, budget, network, gpu)),
+        "network": network,
+        "memory": memory_use(trial, nodes),
+        "gpu": gpu,
+        "profile": profile_summary(trial),
+        "machines": trial.machines,
+        "versions": next((record.get("versions", {}) for record in trial.ranks.values()), {}),
+        "notes": _notes(trial),
+    }
+
+
+def _pace(trial: Trial, budget: Budget) -> Entry:
+    recorded = budget.recorded
+    of_rank = float(recorded["samples"].mean()) if "samples" in recorded else 0
+    samples = of_rank * trial.world_size or None
+    return {
+        "step_ms": budget.step_ms,
+        "step_median_ms": float(np.median(budget.lengths)),
+        "step_max_ms": float(budget.lengths.max()),
+        "validation_ms": float(recorded["validation"].max(axis=0).mean()) if "validation" in recorded else None,
+        "samples_per_step": samples,
+        "samples_per_s": samples and samples / budget.step_ms * 1000,
+        "epoch_s": _epoch_s(trial, budget),
+    }
+
+
+def _epoch_s(trial: Trial, budget: Budget) -> float | None:
+    """The time that the first training loader lasts at this pace."""
+    batches, rank = budget.batches, int(budget.grid.ranks[0])
+    for index, loader in enumerate(trial.ranks.get(rank, {}).get("loaders", [])):
+        if loader.get("background_thread"):  # it runs ahead of the steps
+            continue
+        if loader.get("trains") and loader.get("batches_per_epoch") and len(batches["rank"]):
+            own = {name: batches[name][batches["rank"] == rank] for name in ("rank", "step", "loader", "batch_bytes")}
+            taken = ((own["loader"] == index) & (own["batch_bytes"] > 0) & (budget.grid.cells(own) >= 0)).sum()
+            return float(loader["batches_per_epoch"] / taken * budget.lengths.sum() / 1000) if taken else None
+    return None
+
+
+def _cached_under_trace(trial: Trial) -> dict[str, float | None] | None:
+    return {each["host"]: each["cached_fraction"] for each in trial.ranks.values() if "cached_fraction" in each} or None
+
+
+def _notes(trial: Trial) -> list[str]:
+    of_ranks = (note for each in trial.ranks.values() for note in each.get("unsupported", []) + each.get("notes", []))
+    return list(dict.fromkeys([*trial.notes, *trial.record.get("notes", []), *of_ranks]))

@@ -1,0 +1,1 @@
+"""Ray: the embedded head, capacity and placement."""

@@ -1,0 +1,217 @@
+"""What runs on each node for the whole sweep. Ray makes an actor of it; it knows nothing of Ray itself."""
+
+import os
+import resource
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import stallscope
+from stallscope.host import pagecache
+from stallscope.errors import StallscopeError
+from stallscope.launcher import view
+from stallscope.launcher.messages import RankStart, View
+from stallscope.redact import Redactor, find_secrets
+from stallscope.schema import Settings
+from stallscope.schema.records import RankSpec
+from stallscope.settings import shape
+
+from . import environment
+from ..run.failures import RankEnd
+from .freshness import why_fresh
+from .fork_servers import Parent, Parents
+from .ranks import NodeRanks, Status
+
+PACKAGE = os.path.dirname(stallscope.__file__)
+_BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a node needs to know of the driver's process."""
+
+    package: str
+    uploaded: str | None = None  # the driver's copy of a job's working folder. Each node has its own
+    env: dict[str, str] | None = None  # the rest only for an embedded Ray, whose ranks run as the user would
+    open_files: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One trial."""
+
+    script: str
+    module: bool
+    args: list[str]
+    variables: dict[str, str]
+    settings: Settings
+    secrets: list[str]
+    steps: int | None
+    warmup: int
+    data: list[str]
+    workdir: str
+    fresh: bool
+    profile: bool
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Ready:
+    host: str
+    master: tuple[str, int] | None
+    cached_fraction: float | None
+    fresh: bool
+    why_fresh: str | None
+
+
+class NodeRunner:
+    def __init__(self, address: str, gpus: list[str], scratch_parent: str | None) -> None:
+        self._address, self._gpus = address, gpus
+        self._job_folder = os.getcwd()
+        self._scratch = Path(tempfile.mkdtemp(prefix=view.SCRATCH_PREFIX, dir=scratch_parent))
+        self._parents = Parents(self._scratch)
+        self._roots: dict[str, str] = {}
+        self._since_ns = time.time_ns()
+        self._ranks: NodeRanks | None = None
+        self._chunks: Iterator[tuple[str, bytes]] = iter(())
+
+    def prepare(self, request: Request, node_rank: int) -> Ready:
+        """All that takes time or disturbs the machine, so that no node does it while another is measuring."""
+        self._discard_trial()
+        self._typed_as = None if os.path.isabs(request.script) else request.script
+        self._request = request = self._localised(request)
+        self._node_rank = node_rank
+        address = self._address if shape(request.settings)[0] > 1 else environment.LOOPBACK
+        self._env = self._environment(request, address)
+        if request.origin.open_files:  # Ray raises it
+            resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, _open_files_ceiling()))
+        parent = self._parents.serving(self._env, ("torch",) if request.fresh else ("torch", "torch._dynamo"))
+        reason = None if request.fresh else self._why_fresh(request, parent)
+        self._fresh = request.fresh or reason is not None
+        self._import_ns = 0 if self._fresh else parent.preloaded.import_ns
+        self._view = self._reset_view(request)
+        state = request.settings.get("storage.cache")
+        cached = pagecache.prepare(request.data, str(state) if state else None) if request.data else None
+        secrets = [*request.secrets, *find_secrets(os.environ, []), *find_secrets(self._env, request.args)]
+        self._ranks = NodeRanks(parent.start_supervisor(), self._scratch / "trial", Redactor(secrets))
+        port = self._ranks.listen(address if node_rank == 0 else None)
+        return Ready(socket.gethostname(), (address, port) if port else None, cached, self._fresh, reason)
+
+    def launch(self, master: tuple[str, int]) -> None:
+        assert self._ranks
+        request, ranks = self._request, self._ranks
+        nodes, ranks_per_node = shape(request.settings)
+        spec = RankSpec(
+            script=request.script,
+            spool=str(ranks.spool),
+            args=request.args,
+            module=request.module,
+            typed_as=self._typed_as,
+            steps=request.steps,
+            warmup=request.warmup,
+            settings=request.settings,
+            profile=request.profile,
+            preloaded_import_ns=self._import_ns,
+        )
+        starts = []
+        for local_rank in range(ranks_per_node):
+            rank = self._node_rank * ranks_per_node + local_rank
+            env = self._env | environment.torchrun_variables(
+                nodes=nodes,
+                ranks_per_node=ranks_per_node,
+                node_rank=self._node_rank,
+                local_rank=local_rank,
+                master=master,
+                error_file=ranks.file(rank, "json"),
+            )
+            log, stacks = str(ranks.file(rank, "log")), str(ranks.file(rank, "stacks"))
+            starts.append(RankStart(rank, spec, env, self._view, log, stacks, self._fresh))
+        ranks.start(starts)
+
+    def poll(self) -> Status:
+        assert self._ranks
+        return self._ranks.poll()
+
+    def finish(self, hung: bool) -> tuple[list[RankEnd], list[str]]:
+        """Ends whatever still runs. Gives how each rank ended, and the files that the script wrote into its view."""
+        if self._ranks is None:
+            return [], []
+        ends = self._ranks.stop(hung)
+        written = view.written(self._view)
+        view.reset(self._view)  # a checkpoint must not take the space that the traces need
+        self._chunks = _chunks(self._ranks.collect())
+        return ends, written
+
+    def files(self) -> list[tuple[str, bytes]]:
+        """The next pieces of the finished trial's files, by path. Empty after the last."""
+        batch, size = [], 0
+        while size < _BATCH_BYTES and (chunk := next(self._chunks, None)):
+            batch.append(chunk)
+            size += len(chunk[1])
+        return batch
+
+    def close(self) -> None:
+        self._discard_trial()
+        self._parents.close()
+        view.remove_scratch(self._scratch)
+
+    def _discard_trial(self) -> None:
+        if self._ranks:
+            self._ranks.close()
+        self._ranks, self._chunks = None, iter(())
+
+    def _localised(self, request: Request) -> Request:
+        def here(path: str) -> str:
+            for there, own in ((request.origin.package, PACKAGE), (request.origin.uploaded, self._job_folder)):
+                if there and view.is_within(path, [there]):
+                    return own + path.removeprefix(there)
+            return path
+
+        workdir, data = here(request.workdir), [here(path) for path in request.data]
+        script = request.script if request.module else here(os.path.join(request.workdir, request.script))
+        needed = [] if "--generate" in request.args else data  # a built-in workload makes its own
+        for path in (workdir, *needed, *([] if request.module else [script])):
+            if not os.path.exists(path):
+                raise StallscopeError(f"{path} does not exist on this node. Nodes share no disk: copy it there")
+        return replace(request, script=script, data=data, workdir=os.path.realpath(workdir))
+
+    def _environment(self, request: Request, address: str) -> dict[str, str]:
+        own = request.origin.env
+        if own is None:
+            own = environment.before_ray() | ({"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {})
+        defaults = environment.node_defaults(address, shape(request.settings)[1], bool(self._gpus))
+        return environment.absolute_python_path(defaults | own | request.variables, request.workdir)
+
+    def _why_fresh(self, request: Request, parent: Parent) -> str | None:
+        if parent.preloaded.touched_cuda:
+            return "importing torch initialises CUDA on this node"
+        if "cpu.affinity" in request.settings and "OMP_NUM_THREADS" not in self._env:
+            return "cpu.affinity decides how many threads torch starts with"
+        first = Path(request.workdir) if request.module else Path(request.script).resolve().parent
+        others = map(Path, filter(None, self._env.get("PYTHONPATH", "").split(os.pathsep)))
+        return why_fresh(request.script, request.module, [first, *others], parent.preloaded.modules)
+
+    def _reset_view(self, request: Request) -> View:
+        workdir = request.workdir
+        if workdir not in self._roots:
+            self._roots[workdir] = view.new_root(self._scratch, workdir)
+        words = [*(arg.rpartition("=")[2] for arg in request.args), *request.variables.values()]
+        named = [os.path.normpath(word) for word in words if os.path.isabs(word)]
+        data = [path for path in map(os.path.realpath, request.data) if not view.is_within(workdir, [path])]
+        fresh_view = View(self._roots[workdir], workdir, data, named, self._since_ns)
+        view.reset(fresh_view)
+        return fresh_view
+
+
+def _open_files_ceiling() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def _chunks(folder: Path) -> Iterator[tuple[str, bytes]]:
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        with path.open("rb") as file:
+            for _ in range(0, max(1, path.stat().st_size), _BATCH_BYTES):
+                yield str(path.relative_to(folder)), file.read(_BATCH_BYTES)

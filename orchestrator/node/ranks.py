@@ -1,0 +1,168 @@
+"""One trial's ranks on one node, as the node's actor sees them through their supervisor."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from stallscope.host import machine
+from stallscope.launcher.messages import STACK_SIGNAL, RankStart
+from stallscope.redact import Redactor
+from stallscope.host.sampler import NodeSampler
+from stallscope.store import spool
+from stallscope.store.files import read_json, write_json
+from stallscope.store.layout import TrialFolder
+
+from ..run.failures import RankEnd, only_lost_a_peer
+
+POLL_S = 1.0
+_MAX_LOG_BYTES = 8 << 20
+_TAIL_LINES = 40
+
+
+@dataclass(frozen=True)
+class Status:
+    steps: list[int]
+    running: bool
+    failed: bool
+    cause_known: bool  # a rank failed, and not just because it lost a peer
+
+
+def _oom_kills() -> int:
+    """Those for a cgroup's limit are counted here too."""
+    count = re.search(r"^oom_kill (\d+)", machine.read_text("/proc/vmstat"), re.MULTILINE)
+    return int(count[1]) if count else 0
+
+
+def _read_end(path: Path, size: int) -> str:
+    try:
+        with path.open("rb") as file:
+            skipped = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return (f"[{skipped} bytes left out]\n" if skipped else "") + file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+class NodeRanks:
+    def __init__(self, supervisor: Connection, folder: Path, redactor: Redactor) -> None:
+        self._supervisor, self._folder, self._redactor = supervisor, folder, redactor
+        self.spool = folder / "spool"
+        self.spool.mkdir(parents=True, exist_ok=True)
+        self._pids: dict[int, int] = {}
+        self._exits: dict[int, tuple[int, int]] = {}
+        self._sampler: NodeSampler | None = None
+        self._oom_kills_before = _oom_kills()
+
+    def file(self, rank: int, suffix: str) -> Path:
+        return self._folder / f"rank-{rank}.{suffix}"
+
+    def listen(self, address: str | None) -> int | None:
+        self._supervisor.send(address)
+        return self._supervisor.recv()
+
+    def start(self, starts: list[RankStart]) -> None:
+        self._supervisor.send(starts)
+        self._pids = self._supervisor.recv()
+        self._sampler = NodeSampler(self._pids)
+        self._sampler.start()
+
+    def poll(self) -> Status:
+        """Returns as soon as a rank has ended, and otherwise after a while."""
+        self._receive_exits(POLL_S)
+        failed = [rank for rank in self._exits if self._code(rank)]
+        known = any(not only_lost_a_peer(self._error(rank)[0], self._tail(rank)) for rank in failed)
+        steps = [spool.steps_done(self.spool, rank) for rank in self._pids]
+        return Status(steps, bool(self._running()), bool(failed), known)
+
+    def stop(self, hung: bool) -> list[RankEnd]:
+        if hung:
+            for rank in self._running():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pids[rank], STACK_SIGNAL)
+            time.sleep(0.5)
+        self._receive_exits(0)
+        size, used = machine.shm_bytes() or (1, 0)
+        if self._sampler:
+            self._sampler.stop()
+            used = max(used, int(self._sampler.peak("shm_used_bytes") or 0))
+        self._end_supervisor()
+        oom_kills = _oom_kills() - self._oom_kills_before
+        return [self._end(rank, oom_kills, used > 0.9 * size) for rank in sorted(self._pids)]
+
+    def collect(self) -> Path:
+        """This node's part of the trial's folder."""
+        trial = TrialFolder(self._folder / "collected")
+        spool.collect(self.spool, trial)
+        if self._sampler:
+            self._sampler.save(trial)
+        for path in trial.rank_records():
+            write_json(path, self._redactor.record(read_json(path)))
+        for rank in self._pids:
+            trial.log(rank).parent.mkdir(parents=True, exist_ok=True)
+            trial.log(rank).write_text(self._log(rank, _MAX_LOG_BYTES), encoding="utf-8")
+        return trial.path
+
+    def close(self) -> None:
+        if self._sampler and not self._supervisor.closed:
+            self._sampler.stop()
+        self._end_supervisor()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _running(self) -> set[int]:
+        return self._pids.keys() - self._exits.keys()
+
+    def _receive_exits(self, wait_s: float) -> None:
+        try:
+            while self._running() and self._supervisor.poll(wait_s):
+                rank, code, time_ns = self._supervisor.recv()
+                self._exits[rank] = code, time_ns
+                wait_s = 0
+        except (EOFError, OSError):  # the supervisor was killed, and its ranks with it
+            self._exits |= dict.fromkeys(self._running(), (-signal.SIGKILL, time.time_ns()))
+
+    def _end_supervisor(self) -> None:
+        """Its socket closes once no process of the trial is left."""
+        with contextlib.suppress(EOFError, OSError), self._supervisor:
+            with socket.socket(fileno=os.dup(self._supervisor.fileno())) as same:
+                same.shutdown(socket.SHUT_WR)
+            while True:
+                self._supervisor.recv()
+
+    def _code(self, rank: int) -> int | None:
+        return spool.exit_code(self.spool, rank, self._exits[rank][0]) if rank in self._exits else None
+
+    def _error(self, rank: int) -> tuple[str | None, int | None]:
+        error = (spool.rank_record(self.spool, rank) or {}).get("error")
+        if not error:
+            return None, None
+        return self._redactor.text(f"{error['type']}: {error['message']}".rstrip(": \n")), error.get("time_ns")
+
+    def _log(self, rank: int, size: int) -> str:
+        stack = _read_end(self.file(rank, "stacks"), size)
+        hung = f"\nstallscope: the trial hung. Rank {rank} was here:\n{stack}" if stack else ""
+        return self._redactor.text(_read_end(self.file(rank, "log"), size) + hung)
+
+    def _tail(self, rank: int) -> str:
+        lines = self._redactor.text(_read_end(self.file(rank, "log"), 16_000)).splitlines()
+        return "\n".join(lines[-_TAIL_LINES:])
+
+    def _end(self, rank: int, oom_kills: int, shm_full: bool) -> RankEnd:
+        error, error_ns = self._error(rank)
+        return RankEnd(
+            rank=rank,
+            host=socket.gethostname(),
+            code=self._code(rank),
+            time_ns=error_ns or self._exits.get(rank, (0, time.time_ns()))[1],
+            steps=spool.steps_done(self.spool, rank),
+            error=error,
+            log_tail=self._tail(rank),
+            stack=_read_end(self.file(rank, "stacks"), 64_000),
+            oom_kills=oom_kills,
+            shm_full=shm_full,
+        )

@@ -1,0 +1,175 @@
+"""Running plans on Ray: `run_plan` for one, a `Session` for several on the same nodes and warm parents."""
+
+import os
+import resource
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stallscope.errors import InputError, Interrupted
+from stallscope.host.machine import allowed_cores
+
+from ..compute.capacity import Node, local_gpus, nodes_needed, refusal, suitable, with_ranks
+from ..compute.embedded import connect
+from ..node.environment import LOOPBACK
+from .ledger import Ledger, run_record
+from ..sweep.plan import Plan, PlannedTrial
+from .progress import say
+
+if TYPE_CHECKING:
+    from ..node.actor import Origin
+    from ..compute.placement import Crew, Member
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The plan's trials by id, those from before a resume included."""
+
+    path: Path
+    ok: list[str]
+    failed: list[str]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failed else 0
+
+
+class Session:
+    """Ray starts when it is first needed, so that bad input is refused without it.
+
+    With no address it is an embedded one, and ranks get this process's environment as it is now.
+    `wait_s` is how long a cluster's nodes may take to join.
+    """
+
+    def __init__(self, address: str | None = None, wait_s: float = 0, runtime_env: dict[str, Any] | None = None):
+        self._address, self._wait_s, self._runtime_env = address, wait_s, runtime_env
+        self._env = dict(os.environ)  # Ray changes it, and the limit on open files
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._resources = ExitStack()
+        self._connected = False
+        self._embedded_folder: str | None = None
+        self._crew: Crew | None = None
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._resources:
+            if self._address is not None:  # an embedded Ray ends all that is below it
+                self._release()
+        self._connected, self._crew = False, None
+
+    def nodes(self) -> list[Node]:
+        self._connect()
+        from ..compute.placement import live_nodes
+
+        return live_nodes()
+
+    def run(
+        self,
+        plan: Plan,
+        out: Path,
+        *,
+        resume: bool = False,
+        extend: bool = False,
+        fresh: bool = False,
+        profile: bool = False,
+    ) -> Outcome:
+        """`resume` runs what `out` lacks of the same plan. `extend` also lets the plan add configs and repeats."""
+        with Ledger(out, run_record(plan, fresh, profile), resume=resume, extend=extend) as ledger:
+            done = ledger.results()
+            missing = [trial for trial in plan.trials if trial.id not in done]
+            if resume:
+                say(f"{out} has {len(plan.trials) - len(missing)} of {len(plan.trials)} trials")
+            if missing:
+                self._execute(plan, missing, ledger, fresh, profile)
+            done = ledger.results()
+        ok = [trial.id for trial in plan.trials if trial.id in done and done[trial.id].get("status") == "ok"]
+        return Outcome(out, ok, [trial.id for trial in plan.trials if trial.id not in ok])
+
+    def _execute(self, plan: Plan, missing: list[PlannedTrial], ledger: Ledger, fresh: bool, profile: bool) -> None:
+        before = ledger.hosts()
+        lanes = self._reserve(plan, before)
+        hosts = {member.node.host for lane in lanes for member in lane}
+        new = sorted(hosts - before)
+        moved = new and before - hosts
+        notes = [f"it ran with {', '.join(new)} in place of a node that earlier trials had"] if moved else []
+        from .execution import Execution
+
+        plan = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
+        try:
+            Execution(plan, ledger, self._origin(), fresh, profile, notes).run(missing, lanes)
+        except BaseException as error:
+            if not isinstance(error, Interrupted):  # a node may be lost, so the next plan reserves anew
+                self._release()
+            raise
+
+    def _connect(self) -> None:
+        if not self._connected:
+            say("starting Ray" if self._address is None else "connecting to Ray")
+            self._embedded_folder = self._resources.enter_context(connect(self._address, self._runtime_env))
+            self._connected = True
+
+    def _suitable_nodes(self, plan: Plan) -> list[Node]:
+        embedded = self._address is None
+        if embedded:
+            own = Node("", socket.gethostname(), LOOPBACK, len(allowed_cores()), local_gpus())
+            if reason := refusal([own], plan, embedded):
+                raise InputError(reason)
+        deadline, seen = time.monotonic() + self._wait_s, None
+        while reason := refusal(nodes := self.nodes(), plan, embedded):
+            if time.monotonic() >= deadline:
+                raise InputError(reason)
+            if seen != (seen := len(nodes)):
+                say(f"waiting for nodes to join: {len(suitable(nodes, plan))} of {nodes_needed(plan)} are there")
+            time.sleep(1)
+        return suitable(nodes, plan)
+
+    def _reserve(self, plan: Plan, earlier_hosts: set[str]) -> "list[list[Member]]":
+        """Disjoint groups of nodes, one for each trial that may run at a time."""
+        candidates, size = self._suitable_nodes(plan), nodes_needed(plan)
+        wanted = min(plan.parallel, plan.repeats)
+        count = size * min(wanted, len(candidates) // size)
+        if count < size * plan.parallel:
+            say(f"note: parallel is {count // size}, not {plan.parallel}: each lane needs its own nodes and repeats")
+        if len(same := [node for node in candidates if node.host in earlier_hosts]) >= count:
+            candidates = same
+        held = [member for member in self._crew.members if member.node in candidates] if self._crew else []
+        if len(held) < count:
+            from ..compute.placement import Crew
+
+            self._release()
+            self._crew = Crew(candidates, count, self._embedded_folder)
+            held = self._crew.members
+        return [held[first : first + size] for first in range(0, count, size)]
+
+    def _release(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            crew.release()
+
+    def _origin(self) -> "Origin":
+        from ..node.actor import PACKAGE, Origin
+        from ..compute.placement import has_uploaded_folder
+
+        if self._address is None:
+            return Origin(PACKAGE, env=self._env, open_files=self._open_files)
+        uploaded = (self._runtime_env or {}).get("working_dir") or (os.getcwd() if has_uploaded_folder() else None)
+        return Origin(PACKAGE, uploaded and os.path.abspath(uploaded))
+
+
+def run_plan(
+    plan: Plan,
+    out: Path,
+    *,
+    address: str | None = None,
+    wait_s: float = 0,
+    resume: bool = False,
+    fresh: bool = False,
+    profile: bool = False,
+) -> Outcome:
+    with Session(address, wait_s) as session:
+        return session.run(plan, out, resume=resume, fresh=fresh, profile=profile)

@@ -1,0 +1,129 @@
+"""Working through a plan's missing trials on nodes that are already reserved."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from stallscope.errors import Interrupted, StallscopeError
+from stallscope.redact import Redactor
+from stallscope.schema.records import ConfigRecord, TrialRecord
+from stallscope.settings import as_text, environment, script_args
+
+from .ledger import Ledger, secrets_in
+from ..node.actor import Origin, Request
+from ..compute.placement import Member
+from ..sweep.plan import Plan, PlannedTrial
+from .progress import Progress, say
+from .trial import DEFAULT_TIMEOUT_S, Trial
+
+
+def _labels(configs: list[ConfigRecord]) -> dict[str, str]:
+    """Each config by the settings in which it differs from another."""
+    every = [config["settings"] for config in configs]
+    varied = {key for key in set().union(*every) if any(each.get(key) != every[0].get(key) for each in every)}
+    return {
+        config["id"]: " ".join(f"{key}={as_text(value)}" for key, value in config["settings"].items() if key in varied)
+        for config in configs
+    }
+
+
+@dataclass
+class Execution:
+    plan: Plan
+    ledger: Ledger
+    origin: Origin
+    fresh: bool
+    profile: bool
+    notes: list[str]  # for every trial
+    _stop: threading.Event = field(default_factory=threading.Event)
+    _signal: int | None = None
+    _signalled_at: float = 0
+
+    def run(self, trials: list[PlannedTrial], lanes: list[list[Member]]) -> None:
+        """A repeat stays in one lane, so that each config meets each lane's nodes."""
+        self._secrets = secrets_in(self.plan)
+        self._redactor = Redactor(self._secrets)
+        configs = self._redactor.record(self.plan.configs)
+        self.ledger.begin(configs)
+        labels = _labels(configs)
+        done = len(self.plan.trials) - len(trials)
+        self._progress = Progress({t.id: t.config for t in trials}, labels, done, self.plan.steps, len(lanes))
+        shares = [[t for t in trials if t.repeat % len(lanes) == lane] for lane in range(len(lanes))]
+        with closing(self._progress), self._stopping_on_signals(), ThreadPoolExecutor(len(lanes)) as pool:
+            list(pool.map(self._run_lane, shares, lanes))
+        if self._signal:
+            raise Interrupted(f"interrupted. {self._how_to_go_on()}", self._signal)
+
+    def _how_to_go_on(self) -> str:
+        count, path = len(self.ledger.results()), self.ledger.run.path
+        return f"{count} of {len(self.plan.trials)} trials are in {path}; add --resume --out {path} to run the rest."
+
+    @contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        def stop(number: int, _: object) -> None:
+            if not self._signal:
+                self._signal, self._signalled_at = number, time.monotonic()
+                self._stop.set()
+            elif time.monotonic() - self._signalled_at > 1:  # sooner, a wrapper has passed on the same one
+                os._exit(128 + number)  # the processes that watch this one clean up
+
+        main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _run_lane(self, trials: list[PlannedTrial], members: list[Member]) -> None:
+        try:
+            for planned in trials:
+                if not self._stop.is_set():
+                    self._run_trial(planned, members)
+        except OSError as error:
+            self._stop.set()
+            message = f"cannot write to {self.ledger.run.path}: {error.strerror}. {self._how_to_go_on()}"
+            raise StallscopeError(message) from None
+        except BaseException:
+            self._stop.set()
+            raise
+
+    def _run_trial(self, planned: PlannedTrial, members: list[Member]) -> None:
+        trial = Trial(planned, self._request(planned), members, self._stop)
+        timeout_s = self.plan.timeout_s or DEFAULT_TIMEOUT_S
+        with self.ledger.staging(planned.id) as staged:
+            found = trial.run(staged, timeout_s, lambda steps: self._progress.running(planned.id, steps))
+            if found is None:
+                return
+            found["notes"] += self.notes
+            record: TrialRecord = self._redactor.record(found)
+            self.ledger.commit(record)
+        self._progress.finished(record)
+        if trial.gone and record["failure"]["kind"] != "host_oom":  # on other nodes, the rest would not be comparable
+            raise StallscopeError(f"{record['failure']['message']}. {self._how_to_go_on()}")
+        for member in trial.gone:
+            say(f"starting again on {member.node.host}")
+            member.start()
+
+    def _request(self, planned: PlannedTrial) -> Request:
+        plan, settings = self.plan, self.plan.settings(planned.config)
+        return Request(
+            script=plan.script,
+            module=plan.module,
+            args=script_args(plan.args, settings),
+            variables=environment(settings),
+            settings=settings,
+            secrets=self._secrets,
+            steps=plan.steps,
+            warmup=plan.warmup,
+            data=plan.data,
+            workdir=plan.workdir,
+            fresh=self.fresh,
+            profile=self.profile,
+            origin=self.origin,
+        )

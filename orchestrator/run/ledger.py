@@ -1,0 +1,186 @@
+"""The driver's side of a run folder: who may write to it, which trials it has, and adding one whole."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stallscope import __version__
+from stallscope.errors import InputError
+from stallscope.redact import Redactor, find_secrets
+from stallscope.schema import FORMAT
+from stallscope.schema.records import ConfigRecord, RunRecord, TrialRecord
+from stallscope.settings import environment, script_args, shape
+from stallscope.store.files import commit_trial, create_run, open_run, read_json, write_json
+from stallscope.store.layout import RunFolder, TrialFolder
+
+from .failures import INFRASTRUCTURE
+from ..sweep.plan import Plan
+
+
+def secrets_in(plan: Plan) -> list[str]:
+    settings = [config["settings"] for config in plan.configs]
+    found = [find_secrets(environment(each), script_args(plan.args, each)) for each in settings]
+    found += [find_secrets({}, plan.args), find_secrets(os.environ, [])]
+    return list(dict.fromkeys(secret for secrets in found for secret in sorted(secrets)))
+
+
+def run_record(plan: Plan, fresh: bool, profile: bool) -> RunRecord:
+    stored = Redactor(secrets_in(plan)).record(plan.to_json())
+    script = Path(plan.workdir, plan.script.replace(".", "/") + ".py" if plan.module else plan.script)
+    digest = hashlib.sha256(script.read_bytes()).hexdigest() if script.is_file() else None
+    return RunRecord(
+        format=FORMAT,
+        version=__version__,
+        source="sweep",
+        script=stored["script"],
+        args=stored["args"],
+        configs=stored["configs"],
+        plan=stored,
+        execution={"script_sha256": digest, "fresh": fresh, "profile": profile},
+    )
+
+
+def _identity(record: RunRecord) -> dict[str, Any]:
+    """What trials must share to be compared. The working folder may move: a job has a new one at each submission."""
+    plan, execution = record["plan"], record["execution"]
+
+    def relative(words: list[str]) -> list[str]:
+        return [word.replace(plan["workdir"] + os.sep, "") for word in words]
+
+    return {
+        "the script": os.path.basename(plan["script"]),
+        "the script's text": (execution["script_sha256"] or "")[:12],
+        "args": relative(plan["args"]),
+        "data": relative(plan["data"]),
+        "--fresh": execution["fresh"],
+        "--profile": execution["profile"],
+        **{key: plan[key] for key in ("steps", "warmup", "repeats", "seed")},
+        **{f"config {config['id']}": config["settings"] for config in plan["configs"]},
+    }
+
+
+def _refuse_changes(path: Path, stored: RunRecord, wanted: RunRecord, extend: bool) -> None:
+    try:
+        old = _identity(stored)
+    except (KeyError, TypeError):
+        raise InputError(f"{path} was not written by run or sweep, so it cannot be resumed.") from None
+    new = _identity(wanted)
+    names = old.keys() & new.keys() - {"steps", "warmup", "repeats", "seed"} if extend else old | new
+    if changes := [f"{n} was {old.get(n)} and is now {new.get(n)}" for n in names if old.get(n) != new.get(n)]:
+        raise InputError(
+            f"the sweep has changed since {path} was started: {'; '.join(changes[:3])}. "
+            "Undo the change, or start anew with another --out."
+        )
+
+
+def _refuse_unusable(run: RunFolder) -> None:
+    path = run.path
+    nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    usable = nearest.is_dir() and os.access(nearest, os.R_OK | os.W_OK | os.X_OK)
+    if nearest == path and (not path.is_dir() or (usable and any(path.iterdir()))):
+        fix = "Choose another --out" + (", or add --resume to finish that run" if run.record.exists() else "")
+        raise InputError(f"{path} already exists and is not empty. {fix}; nothing was overwritten.")
+    if not usable:
+        raise InputError(f"cannot create the run folder {path}: {nearest} is no writable folder. Choose another --out.")
+
+
+def _extended(stored: RunRecord, wanted: RunRecord) -> RunRecord:
+    plan = dict(wanted["plan"])
+    for key in ("configs", "trials"):
+        plan[key] = list({item["id"]: item for item in (*stored["plan"][key], *plan[key])}.values())
+    return {**wanted, "configs": stored["configs"], "plan": plan}
+
+
+class Ledger:
+    """Entering it refuses what can be refused and changes nothing. `begin` makes the folder."""
+
+    def __init__(self, path: Path, record: RunRecord, *, resume: bool, extend: bool) -> None:
+        self.run = RunFolder(path)
+        self._record, self._extend = record, extend
+        self.continues = (resume or extend) and self.run.record.exists()
+        self._lock: int | None = None
+
+    def __enter__(self) -> "Ledger":
+        path = self.run.path
+        if self.continues:
+            _, stored = open_run(path)
+            _refuse_changes(path, stored, self._record, self._extend)
+            self._record = _extended(stored, self._record)
+            self._take_lock()
+        else:
+            _refuse_unusable(self.run)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            os.close(self._lock)
+
+    @property
+    def _staging(self) -> Path:
+        return self.run.staged_trial("any").path.parent
+
+    def begin(self, configs: list[ConfigRecord]) -> None:
+        """`configs` are the plan's, with what it left to the nodes filled in."""
+        known = {config["id"]: config for config in self._record["configs"] if self.continues}
+        for config in configs:
+            was, now = (shape(each["settings"])[1] for each in (known.setdefault(config["id"], config), config))
+            if was != now:
+                raise InputError(f"{self.run.path} ran {was} ranks on a node, and these nodes would run {now}.")
+        self._record["configs"] = list(known.values())
+        if not self.continues:
+            create_run(self.run.path, self._record)
+            self._take_lock()
+        elif self._extend:
+            write_json(self.run.record, self._record)
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _take_lock(self) -> None:
+        """The kernel lets go of it when this process ends, however that happens."""
+        try:
+            lock = os.open(self.run.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(f"cannot write to {self.run.path}: {error.strerror}.") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):  # any other means a file system without locks
+                os.close(lock)
+                raise InputError(
+                    f"another stallscope is writing to {self.run.path}. Wait for it, or stop it."
+                ) from None
+        self._lock = lock
+
+    def results(self) -> dict[str, TrialRecord]:
+        """The trials that need not run again."""
+        found = {}
+        for trial in self.run.trials():
+            with contextlib.suppress(OSError, ValueError):
+                record = read_json(trial.record)
+                if record.get("failure", {}).get("kind") not in INFRASTRUCTURE:
+                    found[trial.path.name] = record
+        return found
+
+    def hosts(self) -> set[str]:
+        return {host for record in self.results().values() for host in record.get("hosts", ())}
+
+    @contextlib.contextmanager
+    def staging(self, trial_id: str) -> Iterator[TrialFolder]:
+        staged = self.run.staged_trial(trial_id)
+        staged.path.mkdir(parents=True)
+        try:
+            yield staged
+        finally:
+            shutil.rmtree(staged.path, ignore_errors=True)
+
+    def commit(self, record: TrialRecord) -> None:
+        write_json(self.run.staged_trial(record["id"]).record, record)
+        if (earlier := self.run.trial(record["id"]).path).exists():  # an attempt that failed for no fault of its own
+            os.rename(earlier, self._staging / f"{record['id']}.replaced")
+        commit_trial(self.run, record["id"])

@@ -1,0 +1,141 @@
+"""Running one trial on its nodes, from preparing them to having its files staged."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stallscope.host import pagecache
+from stallscope.schema.records import Effect, Failure, TrialRecord
+from stallscope.settings import shape
+from stallscope.store.files import read_json
+from stallscope.store.layout import TrialFolder
+
+from . import failures
+from ..node.actor import Ready, Request
+from ..compute.placement import Broken, Member, call
+from ..sweep.plan import PlannedTrial
+
+DEFAULT_TIMEOUT_S = 600.0
+_WAIT_FOR_THE_CAUSE_S = 5  # a rank may unwind for longer than its peers take to miss it
+_ANSWER_S = 60
+_COLLECT_S = 600
+
+
+class Trial:
+    def __init__(self, planned: PlannedTrial, request: Request, members: list[Member], stop: threading.Event) -> None:
+        nodes, ranks_per_node = shape(request.settings)
+        self._request, self._stop = request, stop
+        self._members = members[:nodes]
+        self._broken: list[Failure] = []
+        self.gone: list[Member] = []
+        self._record = TrialRecord(
+            id=planned.id,
+            config=planned.config,
+            repeat=planned.repeat,
+            ranks=nodes * ranks_per_node,
+            hosts=[member.node.host for member in self._members],
+            notes=[],
+        )
+
+    def run(self, staged: TrialFolder, timeout_s: float, on_steps: Callable[[int], None]) -> TrialRecord | None:
+        """None for a trial that was interrupted before it began."""
+        on_steps(0)
+        places = [(self._request, node_rank) for node_rank in range(len(self._members))]
+        ready = self._call("prepare", places, patience_s=None, stop=self._stop)  # warming a cache has no time limit
+        if self._stop.is_set():
+            return None
+        ending = None
+        if not self._broken:
+            self._note_start(ready)
+            self._call("launch", [(ready[0].master,)] * len(ready), patience_s=_ANSWER_S)
+            ending = self._watch(timeout_s, on_steps)
+        finished = self._call("finish", [(ending == "hang",)] * len(self._members), patience_s=_COLLECT_S)
+        self._fetch(staged)
+        self._note_missed_settings(staged)
+        self._note_files({path for _, written in finished for path in written})
+        self._conclude(ending, [end for ends, _ in finished for end in ends], timeout_s)
+        return self._record
+
+    def _call(self, method: str, arguments: Any = None, among: list[Member] | None = None, **how: Any) -> list[Any]:
+        """The results of the members that are well."""
+        members = among or list(self._members)
+        results = call(members, method, arguments, **how) if members else []
+        for member, result in zip(members, results, strict=True):
+            if isinstance(result, Broken):
+                self._broken.append(result.failure)
+                if result.gone:
+                    self._members.remove(member)
+                    self.gone.append(member)
+        return [result for result in results if not isinstance(result, Broken)]
+
+    def _watch(self, timeout_s: float, on_steps: Callable[[int], None]) -> str | None:
+        """Until there is no reason to go on. Gives that reason, where the ranks' ends do not tell it."""
+        steps: list[int] = []
+        moved = well = time.monotonic()
+        while not self._broken:
+            statuses = self._call("poll", patience_s=_ANSWER_S)
+            now = time.monotonic()
+            if not any(status.running for status in statuses) or any(status.cause_known for status in statuses):
+                break
+            if self._stop.is_set():
+                return "interrupted"
+            if not any(status.failed for status in statuses):
+                well = now
+            elif now - well > _WAIT_FOR_THE_CAUSE_S:
+                break
+            if (done := [count for status in statuses for count in status.steps]) != steps:
+                steps, moved = done, now
+            elif now - moved > timeout_s:
+                return "hang"
+            on_steps(min(steps))
+        return None
+
+    def _fetch(self, staged: TrialFolder) -> None:
+        senders: dict[str, Member] = {}  # nodes that share a host name send files of the same name
+        for member in list(self._members):
+            while any(answer := self._call("files", among=[member], patience_s=_COLLECT_S)):
+                for name, content in answer[0]:
+                    if senders.setdefault(name, member) is member:
+                        (staged.path / name).parent.mkdir(parents=True, exist_ok=True)
+                        with (staged.path / name).open("ab") as file:
+                            file.write(content)
+
+    def _note_start(self, ready: list[Ready]) -> None:
+        settings, record = self._request.settings, self._record
+        record["launch"] = "fresh" if any(node.fresh for node in ready) else "fork"
+        reasons = dict.fromkeys(node.why_fresh for node in ready if node.why_fresh)
+        record["notes"] += [f"started in a fresh interpreter: {reason}" for reason in reasons]
+        if cached := {node.host: node.cached_fraction for node in ready if node.cached_fraction is not None}:
+            record["cached_fraction"] = cached
+        given = (key for key in settings if key.startswith(("env.", "args.")))
+        record["effective"] = {key: Effect(value=settings[key], applied=True, note=None) for key in given}
+        if state := settings.get("storage.cache"):
+            record["effective"]["storage.cache"] = pagecache.effect(str(state), [n.cached_fraction for n in ready])
+
+    def _note_missed_settings(self, staged: TrialFolder) -> None:
+        """Only a rank can tell that a variable which it was given reached nothing."""
+        effects = self._record.get("effective", {})
+        for path in staged.rank_records():
+            with contextlib.suppress(ValueError):  # its node was lost halfway through sending it
+                seen = read_json(path).get("effective", {})
+                effects.update({key: seen[key] for key in effects.keys() & seen.keys() if not seen[key]["applied"]})
+
+    def _note_files(self, written: set[str]) -> None:
+        if written:
+            names = ", ".join(sorted(written)[:3]) + (f" and {len(written) - 3} more" if len(written) > 3 else "")
+            self._record["notes"].append(
+                f"the script wrote {names} into its scratch view of the working folder, which is not kept. "
+                "Give it an absolute path for what you want to keep"
+            )
+
+    def _conclude(self, ending: str | None, ends: list[failures.RankEnd], timeout_s: float) -> None:
+        cause = self._broken[0] if self._broken else failures.first_failure(ends)
+        if cause is None and ending == "hang":
+            cause = failures.hang(ends, timeout_s)
+        elif cause is None and ending:
+            cause = failures.failure("interrupted", "the trial was interrupted")
+        self._record["status"] = "failed" if cause else "ok"
+        if cause:
+            self._record["failure"] = cause

@@ -1,0 +1,56 @@
+"""The beginning and the end of a process's tracing."""
+
+import os
+
+from stallscope.schema.records import RankSpec
+
+from . import ending, script
+from ..recording import identity
+from ..probes import imports
+from .. import overrides
+from ..recording import session as sessions
+from ..overrides.process import prepare
+from ..recording.session import Session
+
+
+def new_session(spec: RankSpec) -> Session:
+    record = identity.new_record(os.getpid())
+    prepare(spec.settings, record["effective"])
+    session = sessions.current = Session(spec, record)
+    session.add_startup("import", spec.preloaded_import_ns)
+    return session
+
+
+def attach(session: Session) -> None:
+    def patch_torch() -> None:
+        from .. import probes
+
+        overrides.install(session.spec.settings, session.record["effective"])
+        session.before_record_is_saved.append(overrides.finish)
+        probes.install(session)
+
+    imports.after_import("torch", patch_torch)
+    imports.time_imports(session)
+
+
+def conclude(session: Session, error: BaseException | None, ended_at_ns: int) -> int:
+    """Store how the script ended, wait for the other ranks, and give the exit code."""
+    record, code = session.record, script.exit_code(error)
+    if session.stopping and isinstance(error, Exception):  # such as a collective with a rank that has stopped
+        session.recorder.note(f"the script raised {type(error).__name__} as it was stopped, after the measured steps")
+        code = 0
+    elif error is not None and code:
+        if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+            error = error.__context__  # `mp.spawn` and many scripts catch the error, and exit
+        message = f"the script exited with code {code}" if isinstance(error, SystemExit) else str(error)[:2000]
+        tail = script.traceback_text(error)
+        record["state"] = "failed"
+        record["error"] = {"type": type(error).__name__, "message": message, "time_ns": ended_at_ns, "log_tail": tail}
+    elif not session.stopping:
+        record["state"] = "finished"
+    session.close()
+    if code or session.stopping:
+        ending.arm_deadline()
+    if not code and session.store is not None:
+        ending.wait_for_peers(session.store, record["rank"], record["world_size"])
+    return code

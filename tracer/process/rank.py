@@ -1,0 +1,46 @@
+"""Turns this process into a traced rank. `python -m stallscope.tracer.process.rank SPEC.json` does so in a new interpreter."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from stallscope.schema.records import RankSpec
+
+from . import ending, lifecycle, script
+from .spawned.lineage import Lineage
+from .spawned.parent import Parent
+
+
+def run_rank(spec: RankSpec) -> NoReturn:
+    run_traced(spec, lambda: script.run_as_main(spec))
+
+
+def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
+    lineage = Lineage(spec)
+    session = lifecycle.new_session(spec)
+    session.recorder.save_record()
+    parent = Parent(session, lineage)
+    parent.install()
+    lifecycle.attach(session)
+    error: BaseException | None = None
+    try:
+        program()
+    except BaseException as raised:
+        error = raised
+    ended_at = time.time_ns()
+    if error is not None:
+        script.report_end(error)
+    code = script.exit_code(error)
+    if os.getpid() == lineage.pid:  # not in a child that the script forked
+        code = lifecycle.conclude(session, error, ended_at)
+        ending.run_exit_handlers(join_threads=error is None or not (code or session.stopping))
+        code = parent.settle(code)
+    ending.leave(code)
+
+
+if __name__ == "__main__":
+    run_rank(RankSpec(**json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))))

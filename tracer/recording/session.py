@@ -1,0 +1,179 @@
+"""One rank's tracing: where its steps begin and end, and when it has done enough of them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+from stallscope.schema.records import RankRecord, RankSpec, default_warmup
+
+from ..process import ending
+from .recorder import Recorder
+from .timeline import DATA, HOST, TRACER, Timeline
+from .validation import Validation
+
+_SILENT_LEAD_LIMIT = 20  # steps of other optimizers, after which the one that ended steps counts as retired
+_MOST_OPEN_ROWS = 200_000
+MARKER = "marker"
+
+current: "Session | None" = None
+
+
+class Session:
+    def __init__(self, spec: RankSpec, record: RankRecord) -> None:
+        self.spec = spec
+        self.record = record
+        self.warmup = default_warmup(spec.steps) if spec.warmup is None else spec.warmup
+        self.timeline = Timeline()
+        self.validation = Validation(self.timeline)
+        self.recorder = Recorder(Path(spec.spool), record, self.warmup)
+        self.active = True
+        self.begun = False
+        self.stopping = False
+        self.steps_done = 0
+        self.last_step_ns = 0
+        self.store: Any = None  # the default process group's, for leaving together
+        self.already_in_startup_ns = 0  # of the open warm-up step, under another name
+        self.before_joining: list[Callable[[str | None], None]] = []  # the default group; given its init_method
+        self.after_joining: list[Callable[[int, int], None]] = []  # given the rank and the world size
+        self.before_step_is_stored: list[Callable[[], None]] = []
+        self.before_record_is_saved: list[Callable[[], None]] = []
+        self.unmeasured_step: Callable[[], None] | None = None  # while set, it is called in place of counting a step
+        self._scheduled: dict[int, list[Callable[[], None]]] = {}
+        self.created_at = self._step_start = perf_counter_ns()
+        self._lead: object = None
+        self._enders: set[object] = set()
+        self._since_lead = 0
+        os.register_at_fork(after_in_child=lambda: setattr(self, "active", False))
+
+    def resume_after_fork(self) -> None:
+        """In a child that is to be traced in place of its parent."""
+        self.active = True
+        self.timeline.follow_this_thread()
+
+    def after_steps(self, count: int, action: Callable[[], None]) -> None:
+        """Run an action once, when that many steps are done. With 0, that is when the first step begins."""
+        self._scheduled.setdefault(max(0, count), []).append(action)
+
+    def add_startup(self, part: str, span_ns: int) -> None:
+        startup = self.record["startup_ns"]
+        startup[part] = (startup.get(part) or 0) + span_ns
+
+    def timed_startup_ns(self) -> int:
+        return sum(filter(None, self.record["startup_ns"].values()))
+
+    def begin(self) -> None:
+        """The first batch, forward pass or backward pass starts step 0."""
+        self.begun = True
+        self._run_scheduled()
+        self.timeline.switch(self.timeline.phase)
+        self.timeline.clear()
+        self._step_start = self.timeline.since
+        self._close_setup()
+        self.recorder.save_record()
+
+    def _close_setup(self) -> None:
+        timed = self.timed_startup_ns() - self.spec.preloaded_import_ns
+        self.add_startup("setup", max(0, perf_counter_ns() - self.created_at - timed))
+
+    def proceed(self) -> None:
+        """Called before any work of a step. The rank stops here, so that the script can log its last step."""
+        if self.stopping:
+            raise ending.StopTraining
+        if not self.begun:
+            self.begin()
+        if len(self.timeline.batches) + len(self.timeline.collectives) > _MOST_OPEN_ROWS:  # a loop that ends no step
+            self.timeline.batches, self.timeline.collectives = [], []
+            self.validation.step_ended()
+
+    def ends_steps(self, ender: object) -> bool:
+        return ender == self._lead
+
+    def ended_by(self, ender: object) -> None:
+        """An optimizer has stepped, or the script has called the marker.
+
+        With several optimizers, the last new one of the first iteration ends the steps. The marker beats them all.
+        """
+        if ender == self._lead:
+            self._end_step(self.steps_done)
+            return
+        new = ender not in self._enders
+        self._enders.add(ender)
+        self._since_lead += 1
+        if self._lead == MARKER:
+            return
+        if self._lead is None or (self._since_lead > _SILENT_LEAD_LIMIT and ender != MARKER):
+            self._lead = ender
+            self._end_step(self.steps_done)
+        elif ender == MARKER or (new and self.steps_done == 1):
+            self._lead = ender
+            self._end_step(self.steps_done - 1)  # the step that seemed to have ended went on until now
+
+    def _end_step(self, number: int) -> None:
+        timeline = self.timeline
+        resumed = timeline.switch(TRACER)
+        if self.unmeasured_step is not None:
+            self.unmeasured_step()
+            number = self.steps_done - 1
+        elif not self.stopping:
+            for action in self.before_step_is_stored:
+                action()
+            (timeline.device or self.recorder).add_step(number, self._step_start, timeline)
+            self.last_step_ns = timeline.since - self._step_start
+            if number < self.warmup:
+                first_batch = timeline.totals[DATA] if number == 0 else 0
+                self.add_startup("first_batch", first_batch)
+                self.add_startup("warmup", max(1, self.last_step_ns - first_batch - self.already_in_startup_ns))
+                self.already_in_startup_ns = 0
+        self._step_start, self._since_lead = timeline.since, 0
+        timeline.clear()
+        self.validation.step_ended()
+        self.steps_done = number + 1
+        if self._scheduled:
+            self._run_scheduled()
+        if self.steps_done == self.spec.steps and not self.stopping:
+            self.stop()
+        elif self.steps_done in (1, self.warmup - 1) or self.steps_done % 1024 == 0:
+            self.save()
+        timeline.switch(resumed if resumed > DATA else HOST)
+
+    def skip_to(self, steps_done: int) -> None:
+        """Drop the open step, and go on as if that many were done."""
+        self.timeline.switch(HOST)
+        self.timeline.clear()
+        self.validation.step_ended()
+        self._step_start = self.timeline.since
+        while self.steps_done < steps_done:
+            self.steps_done += 1
+            self._run_scheduled()
+
+    def _run_scheduled(self) -> None:
+        for action in self._scheduled.pop(self.steps_done, ()):
+            action()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.record["state"] = "stopped"
+        self.save()
+        ending.arm_deadline(self.last_step_ns)
+
+    def save(self) -> None:
+        for action in self.before_record_is_saved:
+            action()
+        self.recorder.flush()
+        self.recorder.save_record()
+
+    def close(self) -> None:
+        self.active = False
+        if not self.begun:
+            self._close_setup()
+        self.save()
+
+
+def mark_step() -> None:
+    """What `stallscope.step()` does in a traced rank."""
+    if current is not None and current.active:
+        if not current.begun or (current.stopping and current.ends_steps(MARKER)):
+            current.proceed()
+        current.ended_by(MARKER)
