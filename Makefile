@@ -21,7 +21,7 @@ test: install
 	$(BIN)/python -m pytest -m alone
 
 wheel-test: install
-	$(BIN)/python -m pytest tests/install/test_wheel.py
+	$(BIN)/python -m pytest tests/end_to_end/install/test_wheel.py
 
 # Needs root, and skips without it.
 cluster-test: install
@@ -29,7 +29,7 @@ cluster-test: install
 		! { test -x /usr/sbin/sshd && command -v rsync && command -v tc; } >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends openssh-server rsync iproute2; fi
-	$(BIN)/python -m pytest tests/hosts/test_cluster.py
+	$(BIN)/python -m pytest tests/end_to_end/hosts/test_cluster.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,11 +11,11 @@ import pyarrow as pa
 from stallscope.schema import CAUSES, Settings
 from stallscope.store.parquet import arrow_schema
 
-from .report import rows
-from .report.compare import compare_runs
 from .attribution.grid import NS_PER_MS
-from .report.build import report_on
 from .data.trial import load_run
+from .report import rows
+from .report.build import report_on
+from .report.compare import compare_runs
 from .report.trials import Entry
 
 _BUDGET_COLUMNS = ["config", "cause", "ms", "share", "low_ms", "high_ms", "delta_ms"]

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from stallscope.errors import StallscopeError
 from stallscope.orchestrator.run.driver import run_plan
 from stallscope.orchestrator.sweep.plan import make_plan
-from tests.sandbox import LocalCluster, Sandbox, command_line, wait_until
+from tests.support.sandbox import LocalCluster, Sandbox, command_line, wait_until
 
 STEPS, REPEATS = 10, 6
 SCRIPT = """

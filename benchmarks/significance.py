@@ -12,9 +12,9 @@ from statistics import fmean, median, stdev
 
 from benchmarks.accuracy.impose import JOB, data_for
 from benchmarks.launch import run_job
+from stallscope.analysis.report.build import build_report
 from stallscope.analysis.report.compare import judged
 from stallscope.analysis.report.configs import config_entry
-from stallscope.analysis.report.build import build_report
 from stallscope.analysis.report.trials import Entry
 from stallscope.orchestrator.sweep.keys import DEFAULT_REPEATS as REPEATS
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from stallscope.orchestrator.run.driver import Session
 from stallscope.orchestrator.compute.embedded import connect
+from stallscope.orchestrator.run.driver import Session
 from stallscope.orchestrator.sweep.plan import make_plan
 
 SCRIPT = Path(__file__).with_name("timed_ddp.py")

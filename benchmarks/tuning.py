@@ -21,10 +21,10 @@ import pandas as pd
 
 from benchmarks import loader_job
 from benchmarks.launch import run_job
-from stallscope.analysis.comparison import statistics
 from stallscope.analysis.attribution.budget import budget_of
-from stallscope.analysis.render.figures import assignments
+from stallscope.analysis.comparison import statistics
 from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.render.figures import assignments
 from stallscope.orchestrator.run.ledger import run_record
 from stallscope.orchestrator.sweep.plan import Plan, make_plan
 from stallscope.schema import Settings

@@ -8,12 +8,12 @@ import numpy as np
 from stallscope.schema import CAUSES
 from stallscope.schema.tables import STEPS
 
+from ..data.trial import Columns, Trial
 from . import critical_path
 from .collectives import Matched, match
 from .grid import NS_PER_MS, Grid, measured_grid
 from .own_time import CAUSE_OF_PART, own_time_ms, queued_share
 from .storage_check import without_false_storage
-from ..data.trial import Columns, Trial
 
 _STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
 _COLLECTIVE_COLUMNS = ["rank", "step", "group", "seq", "kind", "group_size", "payload_bytes"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .grid import NS_PER_MS, Grid
 from ..data.trial import Columns
+from .grid import NS_PER_MS, Grid
 
 # In these some ranks can return before others have arrived, so a short exposure does not show who came last.
 ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..data.trial import Trial
 from .budget import Budget
 from .grid import NS_PER_MS
-from ..data.trial import Trial
 
 Block = dict[str, Any]
 Records = Sequence[Mapping[str, Any]]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ..data.trial import Columns, Trial
 from .grid import NS_PER_MS, Grid
 from .input_waits import FETCH_COLUMNS, SAMPLER_PARTS, split_waits
-from ..data.trial import Columns, Trial
 
 CAUSE_OF_PART = {
     "compute": "compute",

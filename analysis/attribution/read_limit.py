@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .budget import Budget
 from ..data.trial import Trial
+from .budget import Budget
 
 AT_LIMIT = 0.8  # of the rate that is allowed
 _OVERSHOOT = 1.3  # a queue that was filled in warm-up flatters the rate; beyond this, the limit is on another disk

@@ -5,8 +5,8 @@ from typing import Any
 from stallscope.schema.records import CUDA_STARTUP_PARTS, STARTUP_PARTS
 
 from .. import wording
-from .grid import NS_PER_MS
 from ..data.trial import Trial
+from .grid import NS_PER_MS
 
 Times = dict[str, float | None]
 

@@ -14,8 +14,8 @@ import numpy as np
 from stallscope.schema.tables import NO_BATCH
 from stallscope.store.parquet import read_tables
 
-from .collectives import ONE_SIDED
 from ..data.trial import Trial
+from .collectives import ONE_SIDED
 
 Row = dict[str, Any]
 _WINDOW = 100  # collectives to a point of a clock's offset, which drifts

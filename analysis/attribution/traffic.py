@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .budget import Budget
 from ..data.trial import Trial
+from .budget import Budget
 
 # Bytes that each rank's link carries per byte of payload, in units of (n - 1) / n.
 _BUS_FACTOR = {"gradients": 2, "all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}

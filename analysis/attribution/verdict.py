@@ -7,9 +7,9 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from .. import wording
+from ..data.trial import Trial
 from .budget import Budget, parts_of
 from .input_waits import FETCH_COLUMNS
-from ..data.trial import Trial
 
 VERDICT_SHARE = 0.15
 _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else

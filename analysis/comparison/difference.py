@@ -5,12 +5,12 @@ from typing import Any
 
 from stallscope.schema import Settings
 
-from . import statistics
 from .. import wording
-from ..report.configs import usable
-from .statistics import Change, Spread
-from ..report.trials import Entry
 from ..attribution.verdict import MEANING
+from ..report.configs import usable
+from ..report.trials import Entry
+from . import statistics
+from .statistics import Change, Spread
 
 _SAME_WORK = 0.02  # steps whose sample counts differ by less do the same work
 _OFF_WHEN_VOID = ("memory.pin", "memory.non_blocking")  # switches: one that could not be turned on was off already

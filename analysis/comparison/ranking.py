@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from ..report.trials import Entry
 from . import statistics
 from .difference import change_between, changed_settings, costs, difference
 from .statistics import Spread
-from ..report.trials import Entry
 
 Trials = Mapping[str, Sequence[Entry]]  # by config
 _DIAGNOSTIC = {"loader.data": "synthetic", "network.sync": False}  # they measure a cause, and no longer train

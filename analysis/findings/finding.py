@@ -6,10 +6,10 @@ from typing import Any, TypedDict
 from stallscope.schema import Settings
 
 from ..attribution.budget import Budget
-from ..data.nodes import NodeUse
 from ..attribution.own_time import CAUSE_OF_PART
-from ..data.trial import Trial
 from ..attribution.verdict import culprit_of
+from ..data.nodes import NodeUse
+from ..data.trial import Trial
 
 KINDS = {
     "slow_storage": "Reading samples waits for storage.",

@@ -13,12 +13,12 @@ from stallscope.errors import InputError
 from stallscope.schema import CAUSES, FORMAT, Value
 from stallscope.settings import parse_settings
 
-from ..comparison import statistics
 from .. import wording
 from ..attribution.budget import Budget, budget_of, parts_of
+from ..attribution.verdict import MEANING, VERDICT_SHARE
+from ..comparison import statistics
 from ..data.trial import Run, Trial, load_run
 from ..report.trials import Entry
-from ..attribution.verdict import MEANING, VERDICT_SHARE
 from . import question
 from .model import MOST_REPLAY_ERROR, Model
 from .scenario import GLOOMY, HOPEFUL, Scenario

@@ -1,10 +1,10 @@
 """A prediction for people to read."""
 
 from .. import wording
+from ..attribution.verdict import MEANING
 from ..render import figures
 from ..render.blocks import Block, Card, Cell, Document, Section, Table, Text
 from ..report.trials import Entry
-from ..attribution.verdict import MEANING
 
 
 def of_prediction(prediction: Entry) -> Document:

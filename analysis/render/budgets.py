@@ -6,8 +6,8 @@ from stallscope.schema import CAUSES
 
 from .. import wording
 from ..attribution.startup import total
-from ..report.trials import Entry
 from ..attribution.verdict import MEANING
+from ..report.trials import Entry
 from . import figures
 from .blocks import NOT_MEASURED, Bar, Block, Cell, Table, Text
 from .labels import Labels

@@ -7,11 +7,11 @@ from pathlib import Path
 from stallscope.schema import FORMAT
 
 from ..attribution.budget import Budget, budget_of
-from .configs import config_entry
-from ..predict.gains import Gains, order_by_gain
 from ..comparison.ranking import add_differences, best_config
-from ..studies import studies_of
 from ..data.trial import Run, Trial, load_run
+from ..predict.gains import Gains, order_by_gain
+from ..studies import studies_of
+from .configs import config_entry
 from .trials import Entry, trial_entry
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from stallscope.errors import InputError
 from stallscope.schema import CAUSES, FORMAT
 
-from ..comparison import statistics
 from ..attribution.budget import budget_of
-from .configs import config_entry, usable
+from ..comparison import statistics
 from ..comparison.difference import basis, change_between, costs, difference
 from ..data.trial import load_run
+from .configs import config_entry, usable
 from .trials import Entry, trial_entry
 
 Reader = Callable[[Entry], Iterable[object]]

@@ -8,11 +8,11 @@ from typing import Any
 from stallscope.schema import CAUSES
 from stallscope.schema.records import STARTUP_PARTS, ConfigRecord
 
+from ..attribution.startup import startup_verdict
+from ..attribution.verdict import CAVEATS, Culprit, Verdict, cannot_tell, leading_cause, stated
 from ..comparison import statistics
 from ..findings import Finding, by_weight
-from ..attribution.startup import startup_verdict
 from .trials import PACE_KEYS, Entry
-from ..attribution.verdict import CAVEATS, Culprit, Verdict, cannot_tell, leading_cause, stated
 
 
 def usable(trials: Sequence[Entry]) -> list[Entry]:

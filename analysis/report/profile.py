@@ -8,8 +8,8 @@ from stallscope.store.files import read_json
 from stallscope.store.layout import RunFolder
 
 from ..attribution.budget import budget_of
-from ..data.trial import Trial
 from ..attribution.gpu import gpu_summary
+from ..data.trial import Trial
 
 
 def profile_summary(trial: Trial) -> dict[str, Any] | None:

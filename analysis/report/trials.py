@@ -7,14 +7,14 @@ import numpy as np
 from stallscope.schema import CAUSES
 
 from ..attribution.budget import Budget
-from ..findings import Evidence, findings_of
-from .profile import profile_summary
 from ..attribution.gpu import gpu_summary
-from ..data.nodes import memory_use, node_use
 from ..attribution.startup import startup_budget, startup_verdict
 from ..attribution.traffic import traffic
-from ..data.trial import Trial
 from ..attribution.verdict import verdict_of
+from ..data.nodes import memory_use, node_use
+from ..data.trial import Trial
+from ..findings import Evidence, findings_of
+from .profile import profile_summary
 
 Entry = dict[str, Any]
 PACE_KEYS = (

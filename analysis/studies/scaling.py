@@ -3,9 +3,9 @@
 from stallscope.settings import shape
 
 from .. import wording
+from ..attribution.verdict import MEANING
 from ..comparison.difference import basis, delta
 from ..report.trials import Entry
-from ..attribution.verdict import MEANING
 from .sweep import Sweep, row_of
 
 _SHAPE = ("nodes", "ranks_per_node")

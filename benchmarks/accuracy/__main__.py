@@ -15,8 +15,8 @@ from typing import Any
 
 import pandas as pd
 
-from stallscope.analysis.report.compare import compare_runs
 from stallscope.analysis.report.build import build_report
+from stallscope.analysis.report.compare import compare_runs
 
 from .cases import CASES, Case
 from .impose import own_clock_ms, run_case, traceml_verdict, unavailable

@@ -9,8 +9,8 @@ from benchmarks import loader_job
 from benchmarks.faults import SlowDisk, drop_cache
 from benchmarks.hosts import Network
 from benchmarks.launch import run_job
-from stallscope.orchestrator.sweep.plan import workload_script
 from stallscope.host.pagecache import prepare
+from stallscope.orchestrator.sweep.plan import workload_script
 from stallscope.schema import Settings
 from stallscope.units import parse_bandwidth
 from stallscope.workloads import resnet34, storage

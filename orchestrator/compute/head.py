@@ -11,8 +11,8 @@ import traceback
 from pathlib import Path
 
 from stallscope.host import reap
-from stallscope.launcher.view import SCRATCH_PREFIX, remove_scratch
 from stallscope.host.machine import allowed_cores
+from stallscope.launcher.view import SCRATCH_PREFIX, remove_scratch
 
 
 def _start(folder: str) -> object:

@@ -14,10 +14,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from stallscope.errors import StallscopeError
 from stallscope.schema.records import Failure
 
-from .capacity import Node
-from ..run.failures import failure
 from ..node.actor import NodeRunner
+from ..run.failures import failure
 from ..run.progress import say
+from .capacity import Node
 
 
 def live_nodes() -> list[Node]:

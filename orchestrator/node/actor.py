@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import stallscope
-from stallscope.host import pagecache
 from stallscope.errors import StallscopeError
+from stallscope.host import pagecache
 from stallscope.launcher import view
 from stallscope.launcher.messages import RankStart, View
 from stallscope.redact import Redactor, find_secrets
@@ -19,10 +19,10 @@ from stallscope.schema import Settings
 from stallscope.schema.records import RankSpec
 from stallscope.settings import shape
 
-from . import environment
 from ..run.failures import RankEnd
-from .freshness import why_fresh
+from . import environment
 from .fork_servers import Parent, Parents
+from .freshness import why_fresh
 from .ranks import NodeRanks, Status
 
 PACKAGE = os.path.dirname(stallscope.__file__)

@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from stallscope.host import machine
+from stallscope.host.sampler import NodeSampler
 from stallscope.launcher.messages import STACK_SIGNAL, RankStart
 from stallscope.redact import Redactor
-from stallscope.host.sampler import NodeSampler
 from stallscope.store import spool
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder

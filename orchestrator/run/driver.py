@@ -15,13 +15,13 @@ from stallscope.host.machine import allowed_cores
 from ..compute.capacity import Node, local_gpus, nodes_needed, refusal, suitable, with_ranks
 from ..compute.embedded import connect
 from ..node.environment import LOOPBACK
-from .ledger import Ledger, run_record
 from ..sweep.plan import Plan, PlannedTrial
+from .ledger import Ledger, run_record
 from .progress import say
 
 if TYPE_CHECKING:
-    from ..node.actor import Origin
     from ..compute.placement import Crew, Member
+    from ..node.actor import Origin
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,8 @@ class Session:
             crew.release()
 
     def _origin(self) -> "Origin":
-        from ..node.actor import PACKAGE, Origin
         from ..compute.placement import has_uploaded_folder
+        from ..node.actor import PACKAGE, Origin
 
         if self._address is None:
             return Origin(PACKAGE, env=self._env, open_files=self._open_files)

@@ -14,10 +14,10 @@ from stallscope.redact import Redactor
 from stallscope.schema.records import ConfigRecord, TrialRecord
 from stallscope.settings import as_text, environment, script_args
 
-from .ledger import Ledger, secrets_in
-from ..node.actor import Origin, Request
 from ..compute.placement import Member
+from ..node.actor import Origin, Request
 from ..sweep.plan import Plan, PlannedTrial
+from .ledger import Ledger, secrets_in
 from .progress import Progress, say
 from .trial import DEFAULT_TIMEOUT_S, Trial
 

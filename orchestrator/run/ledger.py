@@ -19,8 +19,8 @@ from stallscope.settings import environment, script_args, shape
 from stallscope.store.files import commit_trial, create_run, open_run, read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
-from .failures import INFRASTRUCTURE
 from ..sweep.plan import Plan
+from .failures import INFRASTRUCTURE
 
 
 def secrets_in(plan: Plan) -> list[str]:

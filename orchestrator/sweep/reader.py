@@ -16,8 +16,8 @@ from stallscope.settings.combine import Conflict
 from stallscope.settings.kinds import nearest
 from stallscope.settings.parse import in_order, parse_key, parse_value
 
-from .plan import Plan, check_trial_count, make_plan, workload_script
 from .keys import DEFAULT_REPEATS, KEYS, SECTIONS
+from .plan import Plan, check_trial_count, make_plan, workload_script
 from .yaml_tree import Node, load
 
 MAX_MISTAKES = 50

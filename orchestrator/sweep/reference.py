@@ -11,8 +11,8 @@ from typing import Any
 
 from stallscope.settings import TABLE, Setting
 
-from .plan import MAX_TRIALS
 from .keys import KEYS, SECTIONS
+from .plan import MAX_TRIALS
 from .yaml_tree import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
 

@@ -39,9 +39,9 @@ def compare(
     check_output(output, base, new)
     output = output or (page_file(new, "comparison.html") if chosen is Format.html else None)
 
-    from stallscope.analysis.report.compare import compare_runs
     from stallscope.analysis.comparison.gate import gate
     from stallscope.analysis.render.blocks import printable
+    from stallscope.analysis.report.compare import compare_runs
 
     comparison = compare_runs(base, new, base_config, new_config)
     comparison["gate"] = outcome = None if limit is None else gate(comparison, limit)

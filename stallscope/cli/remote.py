@@ -56,8 +56,8 @@ def submit(
 ) -> None:
     from stallscope.orchestrator.cluster.cost import gpu_hours
     from stallscope.orchestrator.cluster.submit import Options, detach_on, run_on
-    from stallscope.orchestrator.sweep.plan import describe
     from stallscope.orchestrator.run.progress import say
+    from stallscope.orchestrator.sweep.plan import describe
     from stallscope.store.layout import RunFolder
 
     options = Options(**how, wait_s=wait_seconds(wait))

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import sqrt
 
-from stallscope.analysis.comparison import statistics
 from stallscope.analysis import wording
+from stallscope.analysis.comparison import statistics
 from stallscope.analysis.render.figures import assignments
 from stallscope.errors import InputError
 from stallscope.orchestrator.run.progress import say

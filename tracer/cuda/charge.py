@@ -5,7 +5,22 @@ from bisect import bisect_left
 from stallscope.schema.spool import COLLECTIVE_ROW
 
 from ..recording.recorder import Step
-from ..recording.timeline import BACKWARD, BLOCKED, CHECKPOINT, COMM, FORWARD, H2D, LOSS, OPTIMIZER, READ, READ_BYTES, RUNQ, SAMPLES, VALIDATION, WRITE_BYTES
+from ..recording.timeline import (
+    BACKWARD,
+    BLOCKED,
+    CHECKPOINT,
+    COMM,
+    FORWARD,
+    H2D,
+    LOSS,
+    OPTIMIZER,
+    READ,
+    READ_BYTES,
+    RUNQ,
+    SAMPLES,
+    VALIDATION,
+    WRITE_BYTES,
+)
 from .clock import Segment
 
 STALLS = (RUNQ, READ, BLOCKED, CHECKPOINT)  # what the host's counters take out of a phase

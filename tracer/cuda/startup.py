@@ -6,8 +6,8 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
-from ..probes.methods import replace_method
 from ..probes.guard import Guard
+from ..probes.methods import replace_method
 from .api import Cuda
 from .charge import LOADING
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..probes.methods import replace_method
 from ..probes.guard import RAISED, Guard
+from ..probes.methods import replace_method
 from ..recording.timeline import H2D
 from .api import Cuda
 from .clock import SideCopy

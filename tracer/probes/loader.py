@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import IterableDataset, dataloader
 
-from .loader_classes import for_each_loader_class, workers_iterator
 from ..recording.validation import Source
-from .worker import Stamped, WorkerStart
 from .fetches import DROPPED, OPENED, Fetches
 from .guard import RAISED, Guard, call_site
+from .loader_classes import for_each_loader_class, workers_iterator
 from .tensors import tensors_in
 from .waits import WATCHED_STEP_NS
+from .worker import Stamped, WorkerStart
 
 _FINGERPRINT_ELEMENTS = 4096
 _SOURCE = "_stallscope_source"  # an attribute of each iterator

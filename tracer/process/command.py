@@ -10,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from stallscope import __version__, settings
-from stallscope.host import pagecache
 from stallscope.errors import InputError
+from stallscope.host import pagecache
 from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT, Settings
 from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialRecord
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
-from . import ending
 from ..recording import identity
+from . import ending
 from .supervisor import supervise
 
 _CONFIG = "c00"

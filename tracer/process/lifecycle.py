@@ -4,13 +4,13 @@ import os
 
 from stallscope.schema.records import RankSpec
 
-from . import ending, script
-from ..recording import identity
-from ..probes import imports
 from .. import overrides
-from ..recording import session as sessions
 from ..overrides.process import prepare
+from ..probes import imports
+from ..recording import identity
+from ..recording import session as sessions
 from ..recording.session import Session
+from . import ending, script
 
 
 def new_session(spec: RankSpec) -> Session:

@@ -1,4 +1,4 @@
-"""Turns this process into a traced rank. `python -m stallscope.tracer.process.rank SPEC.json` does so in a new interpreter."""
+"""Turns this process into a traced rank. Run as a module with SPEC.json, it does so in a new interpreter."""
 
 import json
 import os

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stallscope.host import reap
 from stallscope.errors import StallscopeError
+from stallscope.host import reap
 from stallscope.redact import Redactor
 from stallscope.schema.records import RankRecord, RankSpec
 from stallscope.store.files import read_json, write_json

@@ -11,11 +11,11 @@ from markupsafe import Markup
 from stallscope import __version__
 from stallscope.errors import StallscopeError
 
-from ...report.closeup import Closeups
-from ...report.build import report_on
-from ...data.trial import load_run
-from ...report.trials import Entry
 from ...attribution.verdict import MEANING
+from ...data.trial import load_run
+from ...report.build import report_on
+from ...report.closeup import Closeups
+from ...report.trials import Entry
 from .. import blocks, document
 from ..labels import Labels
 from ..palette import COLOURS

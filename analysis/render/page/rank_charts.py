@@ -8,10 +8,10 @@ import numpy as np
 from stallscope.schema.tables import STEP_PARTS
 
 from ... import wording
-from ...report.closeup import Closeup, RankInStep
 from ...attribution.timeline import RankTimeline, Row, read_timelines
-from ...report.trials import Entry
 from ...attribution.verdict import VERDICT_SHARE
+from ...report.closeup import Closeup, RankInStep
+from ...report.trials import Entry
 from ..labels import Labels
 from ..palette import COLOURS
 from .figure import NEUTRAL, PALE, Figure, Panel, axis, figure, label, rows_axis, rows_height

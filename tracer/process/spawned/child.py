@@ -11,10 +11,10 @@ from typing import Any
 
 from stallscope.schema.spool import trace_path
 
-from .. import ending, lifecycle
-from ...recording import session as sessions
 from ...overrides.process import prepare
+from ...recording import session as sessions
 from ...recording.session import Session
+from .. import ending, lifecycle
 from .lineage import ENOUGH, Lineage
 
 _PLACED_BY_RANK = ("nodes", "ranks_per_node", "cpu.affinity")

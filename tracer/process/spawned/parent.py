@@ -13,8 +13,8 @@ from stallscope.host.machine import read_text
 from stallscope.schema.spool import record_path, spooled_ranks
 from stallscope.store.files import read_json, write_json
 
-from .. import ending
 from ...recording.session import Session
+from .. import ending
 from .following import follow_multiprocessing, follow_subprocess
 from .lineage import ENOUGH, Lineage
 

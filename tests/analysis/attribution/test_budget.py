@@ -1,0 +1,171 @@
+"""The budget and the verdict, on schedules whose answer is known."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stallscope.analysis.attribution.input_waits import split_waits
+from tests.support.played import MS, fetch, meet, play
+
+
+def charged(trial):
+    return {cause: round(spent, 1) for cause, spent in trial["budget_ms"].items() if spent and round(spent, 1)}
+
+
+def named(trial):
+    return trial["verdict"]["cause"], trial["verdict"]["rank"]
+
+
+def test_one_slow_disk_is_disk_io_on_that_rank_although_the_others_wait_in_all_reduce(tmp_path):
+    trial = play(tmp_path, lambda rank, step: [fetch(storage=80 * (rank == 2)), ("forward", 50), meet(5)], ranks=4)
+    assert charged(trial) == {"compute": 50, "disk_io": 80, "network": 5}
+    assert named(trial) == ("disk_io", 2)
+    assert (trial["budget_ms"]["h2d"], trial["samples_per_s"]) == (None, pytest.approx(32 / 0.135))
+
+
+def test_a_fault_that_moves_between_ranks_is_charged_in_full_and_names_none(tmp_path):
+    trial = play(tmp_path, lambda rank, step: [fetch(cpu=60 * (rank == step % 2)), ("forward", 50), meet(5)])
+    assert charged(trial) == {"compute": 50, "preprocess": 60, "network": 5}
+    assert named(trial) == ("preprocess", None)
+
+
+def test_compute_is_the_median_of_the_others_and_the_rest_is_the_straggler(tmp_path):
+    trial = play(tmp_path, lambda rank, step: [("backward", [48, 50, 55, 250][rank]), meet(5)], ranks=4)
+    assert charged(trial) == {"compute": 50, "straggler": 200, "network": 5}
+    assert named(trial) == ("straggler", 3)
+
+
+def test_a_slow_optimizer_delays_the_next_steps_collective(tmp_path):
+    def schedule(rank, step):
+        return [("forward", 50), meet(5), ("optimizer", 40 * (rank == step % 2))]
+
+    budget = play(tmp_path, schedule, steps=200)["budget_ms"]
+    assert (budget["straggler"], budget["network"]) == pytest.approx((40, 5), abs=0.3)
+
+
+def test_two_ranks_that_are_late_for_different_collectives_are_both_charged(tmp_path):
+    def schedule(rank, step):
+        return [fetch(storage=50 * (rank == 0)), meet(1, "barrier"), ("forward", 20 + 80 * rank), meet(5)]
+
+    assert charged(play(tmp_path, schedule)) == {"compute": 20, "disk_io": 50, "straggler": 80, "network": 6}
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_root_that_returns_early_turns_no_waiting_into_transfer(tmp_path, late):
+    def schedule(rank, step):
+        return [("blocked", 60 * (rank == late)), meet(0, "broadcast"), ("forward", 20), meet(5)]
+
+    assert charged(play(tmp_path, schedule)) == {"compute": 20, "host": 60, "network": 5}
+
+
+def test_a_slow_broadcast_is_transfer_although_its_root_does_not_wait(tmp_path):
+    trial = play(tmp_path, lambda rank, step: [meet(30, "broadcast"), ("forward", 20), meet(5)])
+    assert charged(trial) == {"compute": 20, "network": 35}
+
+
+def test_ranks_that_meet_every_fourth_step_wait_for_all_four(tmp_path):
+    def schedule(rank, step):
+        return [("forward", 20), ("host", 10 * rank), *([meet(8)] if step % 4 == 3 else [])]
+
+    assert charged(play(tmp_path, schedule)) == {"compute": 20, "host": 10, "network": 2}
+
+
+def test_waiting_for_a_rank_that_validates_is_not_part_of_the_step(tmp_path):
+    trial = play(
+        tmp_path, lambda rank, step: [("validation", 500 * (rank == 0 and step == 9)), ("forward", 20), meet(2)]
+    )
+    assert charged(trial) == {"compute": 20, "network": 2}
+    assert trial["validation_ms"] == 25
+
+
+def test_starved_communication_threads_do_not_pose_as_network(tmp_path):
+    def schedule(rank, step):
+        delay = [0, 10, 40, 70][step % 4]
+        return [("forward", 20), ("runq", 40), meet(2 + delay, runq=delay)]
+
+    assert charged(play(tmp_path, schedule)) == {"compute": 20, "cpu_contention": 70, "network": 2}
+
+
+@pytest.mark.parametrize("queued", [0, 20])
+def test_threads_that_spin_behind_a_slow_link_do_not_pose_as_starvation(tmp_path, queued):
+    trial = play(tmp_path, lambda rank, step: [("forward", 20), ("runq", queued), meet(100, runq=95)])
+    assert trial["budget_ms"]["network"] >= 95
+    assert trial["network"]["bus_bits_per_s"] == pytest.approx(80e6, rel=0.06)
+
+
+def test_a_host_is_named_where_all_of_its_ranks_alone_have_the_problem(tmp_path):
+    def schedule(rank, step):
+        return [fetch(storage=80 * (rank >= 2)), ("forward", 50), meet(5)]
+
+    verdict = play(tmp_path, schedule, ranks=4, record=lambda rank: {"host": "ab"[rank // 2]})["verdict"]
+    assert (verdict["cause"], verdict["rank"], verdict["host"]) == ("disk_io", None, "b")
+
+
+@pytest.mark.parametrize(("transfer", "cause"), [(14, "compute"), (16, "network")])
+def test_a_cause_is_the_verdict_from_15_percent(tmp_path, transfer, cause):
+    assert named(play(tmp_path, lambda rank, step: [("forward", 100 - transfer), meet(transfer)])) == (cause, None)
+
+
+def test_two_steps_are_too_few_for_a_verdict(tmp_path):
+    verdict = play(tmp_path, lambda rank, step: [("forward", 5), meet(50)], steps=2)["verdict"]
+    assert verdict["cause"] is None and "only 2 steps" in verdict["summary"]
+
+
+@pytest.mark.parametrize(("in_storage_wait", "cause"), [(0.8, "disk_io"), (0.02, "input_other")])
+def test_blocking_with_a_read_is_storage_only_if_the_sampled_states_agree(tmp_path, in_storage_wait, cause):
+    shares = {"watched_s": 1, "storage_wait_s": in_storage_wait}
+    samples = [(at * 10**9, metric, "0", at * share) for at in range(1, 5) for metric, share in shares.items()]
+    trial = play(tmp_path, lambda rank, step: [fetch(storage=80), ("forward", 20)], ranks=1, steps=40, samples=samples)
+    assert named(trial) == (cause, None)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 3))
+def test_any_schedule_is_explained_and_its_transfer_is_found(seed, ranks, meetings):
+    draw = random.Random(seed)
+
+    def schedule(rank, step):
+        own = [fetch(cpu=draw.uniform(0, 9), storage=draw.expovariate(0.1)), ("forward", draw.uniform(5, 40))]
+        return [*own, *[("gc", draw.uniform(0, 5)), meet(3 * (ranks > 1))] * meetings]
+
+    with tempfile.TemporaryDirectory() as folder:
+        trial = play(Path(folder), schedule, ranks=ranks)
+    budget = {cause: spent for cause, spent in trial["budget_ms"].items() if spent is not None}
+    assert sum(budget.values()) == pytest.approx(trial["step_ms"])
+    assert abs(budget.pop("unexplained")) < 0.01 and min(budget.values()) >= 0
+    assert budget["network"] == pytest.approx(3 * meetings * (ranks > 1), abs=0.01)
+
+
+def waits_of(*rows):
+    """Rows of (asked at, waited, fetch began, on a core, on storage, first), in ms, all from one worker."""
+    names = ("start_ns", "wait_ns", "fetch_start_ns", "fetch_cpu_ns", "fetch_storage_ns")
+    columns = {name: np.array([row[index] for row in rows]) * MS for index, name in enumerate(names)}
+    for name in ("rank", "loader", "worker", "wait_runq_ns", "fetch_runq_ns", "fetch_blocked_ns"):
+        columns[name] = np.zeros(len(rows), np.int64)
+    parts = split_waits(columns | {"first": np.array([row[5] for row in rows])}, prefetch=2)
+    return {part: values[-1] / MS for part, values in parts.items() if values[-1]}
+
+
+def test_a_wait_is_charged_to_the_earlier_fetch_that_put_the_worker_behind():
+    assert waits_of((0, 90, 0, 0, 90, False), (92, 8, 90, 10, 0, False)) == {"preprocess": 0.8, "loader_storage": 7.2}
+
+
+def test_an_earlier_fetch_is_not_charged_once_the_worker_has_caught_up():
+    assert waits_of((0, 90, 0, 0, 90, False), (202, 8, 200, 10, 0, False)) == {"preprocess": 8}
+
+
+def test_a_first_batch_is_split_into_start_making_and_moving():
+    assert waits_of((0, 75, 60, 10, 0, True)) == {"worker_start": 60, "preprocess": 10, "batch_transfer": 5}
+
+
+@pytest.mark.parametrize(("peers_fetch_ms", "rank"), [(90, None), (10, 1)])
+def test_a_rank_is_not_blamed_because_its_equally_slow_worker_lags_in_phase(tmp_path, peers_fetch_ms, rank):
+    def schedule(rank, step):
+        return [fetch(blocked=90 if rank else peers_fetch_ms, waited=70 * rank), ("forward", 20), meet(1)]
+
+    assert named(play(tmp_path, schedule)) == ("input_other", rank)

@@ -1,0 +1,129 @@
+"""Builds the wheel, and uses it from a new environment that borrows only its dependencies from this one."""
+
+import ast
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from stallscope.analysis.report.build import build_report
+from tests.support.sandbox import Sandbox
+
+REPOSITORY = Path(__file__).parents[3]
+LINKED = ("analysis", "orchestrator", "tracer", "workloads")
+DEPENDENCIES = sysconfig.get_path("purelib")
+NOBODY = 65534
+AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "env"]  # env drops the last rights
+
+
+def check(*command):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, cwd="/")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def folder():
+    with tempfile.TemporaryDirectory() as path:  # pytest's own folders are closed to other users
+        os.chmod(path, 0o755)
+        yield Path(path)
+
+
+@pytest.fixture(scope="module")
+def wheel(folder):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs")
+    source = shutil.copytree(REPOSITORY, folder / "source", symlinks=True, ignore=ignored)
+    check(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)  # by way of the sdist
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def python_for_nobody():
+    """An interpreter of this version that an ordinary user can run, with the dependencies. Root's own may be hidden."""
+    if os.geteuid() or not shutil.which("setpriv"):
+        return None
+    for python in (os.path.realpath(sys.executable), "/usr/bin/python{}.{}".format(*sys.version_info)):
+        trial = [*AS_NOBODY, python, "-c", f"import os, venv; os.listdir({DEPENDENCIES!r})"]
+        if subprocess.run(trial, capture_output=True, cwd="/").returncode == 0:
+            return python
+    return None
+
+
+@pytest.fixture(scope="module")
+def environment(folder, wheel, python_for_nobody):
+    path = folder / "environment"
+    check(python_for_nobody or sys.executable, "-m", "venv", "--without-pip", path)
+    check(sys.executable, "-m", "pip", "--python", path / "bin/python", "install", "--no-deps", "--no-index", wheel)
+    (packages,) = path.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(DEPENDENCIES)  # the .pth files in there, as of an editable install, stay off
+    return path
+
+
+@pytest.fixture(scope="module")
+def demo(folder, environment, python_for_nobody):
+    """The working folder of a demo that has run beside files with the names of our parts."""
+    home = folder / "a user's home"
+    home.mkdir()
+    for name in LINKED:
+        (home / f"{name}.py").write_text("raise SystemExit('this file is the user\\'s own')")
+    if python_for_nobody:
+        os.chown(home, NOBODY, NOBODY)
+    with Sandbox() as sandbox:
+        command = [*(AS_NOBODY if python_for_nobody else []), environment / "bin/stallscope", "demo"]
+        done = sandbox.run(*command, cwd=home, env={"HOME": str(home), "PYTHONPATH": "", "PATH": os.defpath})
+    assert done.returncode == 0, done.stderr
+    return home
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_nothing_beside_it(folder, wheel):
+    source = folder / "source"
+    walk = os.walk(source / "stallscope", followlinks=True)
+    files = {str(Path(parent, name).relative_to(source)) for parent, _, names in walk for name in names}
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert packed == {name for name in files if "__pycache__" not in name}
+    assert {f"stallscope/{name}/__init__.py" for name in LINKED} <= packed
+
+
+def test_the_wheel_requires_every_library_that_it_imports(wheel):
+    archive, imported = zipfile.ZipFile(wheel), set()
+    for name in (name for name in archive.namelist() if name.endswith(".py")):
+        for node in ast.walk(ast.parse(archive.read(name))):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    (info,) = (entry for entry in zipfile.Path(archive).iterdir() if entry.name.endswith(".dist-info"))
+    requirements = map(Requirement, importlib.metadata.PathDistribution(info).requires)
+    required = {canonicalize_name(each.name) for each in requirements if "extra" not in str(each.marker)}
+    providers = importlib.metadata.packages_distributions()
+    siblings = {Path(name).stem for name in archive.namelist() if "/workloads/" in name}  # those are plain scripts
+    libraries = imported - sys.stdlib_module_names - siblings - {"stallscope"}
+    assert "torch" in libraries
+    assert not {name for name in libraries if not required & set(map(canonicalize_name, providers.get(name, [])))}
+
+
+def test_the_new_environment_uses_the_wheel(environment):
+    program = "import stallscope.analysis as part; print(part.__file__)"
+    assert check(environment / "bin/python", "-I", "-c", program).startswith(str(environment))
+
+
+def test_the_demo_runs_beside_the_users_own_analysis_py(demo):
+    (run,) = demo.glob("runs/demo-*")
+    assert {trial["status"] for trial in build_report(run)["trials"]} == {"ok"}
+    assert "network" in (run / "report.html").read_text()
+
+
+def test_the_demo_needs_no_root(demo, python_for_nobody):
+    if not os.geteuid() and not python_for_nobody:
+        pytest.skip("no other user can reach this Python and its packages, so the demo ran as root")
+    assert (demo / "runs").stat().st_uid != 0

@@ -1,0 +1,105 @@
+"""The decisions that need no Ray: capacity, secrets, blame, and the command line's checks."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from stallscope.errors import InputError
+from stallscope.orchestrator.compute.capacity import Node, refusal, suitable, with_ranks
+from stallscope.orchestrator.run import failures
+from stallscope.orchestrator.sweep.plan import make_plan
+from stallscope.redact import Redactor, find_secrets
+from tests.support.sandbox import STALLSCOPE
+
+HEAD, SMALL, BIG = (Node(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))
+END = failures.RankEnd(0, "a", 1, 0, 3, None, "", "", 0, False)
+
+
+def plan(**settings):
+    return make_plan("train.py", [{key.replace("__", "."): value for key, value in settings.items()}])
+
+
+def test_each_rank_gets_a_gpu_where_the_cluster_has_any():
+    assert suitable([HEAD, SMALL, BIG], plan(ranks_per_node=4)) == [BIG]
+    said = refusal([HEAD, SMALL, BIG], plan(nodes=2, ranks_per_node=4), embedded=False)
+    assert "2 nodes with 4 GPUs" in said and "1 node (cores: 8, GPUs: 2)" in said
+    assert refusal([SMALL], plan(ranks_per_node=4, network__backend="gloo"), embedded=True) is None
+    assert refusal([HEAD], plan(ranks_per_node=64), embedded=True) is None
+
+
+def test_a_config_without_ranks_takes_the_gpus_if_its_batch_allows():
+    assert with_ranks(plan(), 8).configs[0]["settings"]["ranks_per_node"] == 8
+    assert with_ranks(plan(ranks_per_node=2), 8).configs[0]["settings"]["ranks_per_node"] == 2
+    with pytest.raises(InputError, match="does not divide"):
+        with_ranks(plan(batch__global=12), 8)
+
+
+def test_secrets_are_found_by_name_and_look_alikes_are_left():
+    secret = {"HF_TOKEN": "a1", "AWS_SECRET_ACCESS_KEY": "a2", "PGPASSWORD": "a3", "STORE": "s3://me:a4@host/x"}
+    plain = {"TOKENIZERS_PARALLELISM": "no1", "MAX_TOKENS": "no2", "TOKEN_BUDGET": "512", "HF_TOKEN_PATH": "/no3"}
+    args = ["--hf-token", "a5", "--api_key=a6", "db.password=a7", "--pad-token", "<pad>", "--image-key", "png"]
+    assert find_secrets(secret | plain, args) == {f"a{number}" for number in range(1, 8)}
+
+
+def test_configs_that_differ_in_a_secret_stay_apart():
+    hidden = Redactor(["first-one", 'se"cond']).record([{"env.A_KEY": "first-one"}, '--key=se"cond', "x first-one"])
+    assert hidden == [{"env.A_KEY": "[redacted 1]"}, "--key=[redacted 2]", "x [redacted]"]
+
+
+def test_a_rank_that_only_lost_its_peer_is_not_blamed_whatever_the_clocks_say():
+    peer = replace(END, error="RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+    cause = replace(END, rank=5, host="b", time_ns=10**12, error="KeyError: 'label'")
+    assert failures.first_failure([peer, cause])["rank"] == 5
+
+
+def test_a_shortage_that_the_script_got_over_is_not_the_cause():
+    end = replace(END, error="ZeroDivisionError: division by zero", log_tail="CUDA out of memory, retrying")
+    assert failures.first_failure([end])["kind"] == "crash"
+
+
+def test_a_worker_that_the_kernel_killed_is_host_memory_only_with_the_kernels_word():
+    end = replace(END, error="RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ")
+    assert failures.first_failure([end])["kind"] == "crash"
+    assert failures.first_failure([replace(end, oom_kills=1)])["kind"] == "host_oom"
+
+
+def test_a_hang_of_all_ranks_names_none():
+    stack = 'Current thread 0x1 (most recent call first):\n  File "/lib/torch/distributed/c10d.py", line 1 in barrier'
+    ends = [replace(END, rank=rank, code=None, stack=stack) for rank in range(2)]
+    assert failures.hang(ends, 5)["rank"] is None
+
+
+def stallscope(folder, *words):
+    (folder / "train.py").write_text("raise SystemExit('must not run')")
+    return subprocess.run([*STALLSCOPE, *words], cwd=folder, capture_output=True, text=True)
+
+
+def test_everything_after_the_script_is_the_scripts(tmp_path):
+    shown = stallscope(tmp_path, "run", "--dry-run", "train.py", "--steps", "5", "--help", "--", "-m")
+    assert "train.py --steps 5 --help -- -m" in shown.stdout
+    assert "3 trials" in shown.stdout and "60, of which 5" in shown.stdout
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["trian.py"], "trian.py does not exist"),
+        (["-m", "src/train.py"], "module's name"),
+        (["--nodes", "2", "train.py"], "the embedded Ray has 1 node"),
+        (["--ranks-per-node", "0", "train.py"], "--ranks-per-node 0"),
+        (["--nodes", "1", "--set", "nodes=2", "train.py"], "disagree"),
+        (["--timeout", "soon", "train.py"], "--timeout"),
+        (["--data", "nowhere", "train.py"], "--data nowhere"),
+        (["--out", "train.py", "train.py"], "nothing was overwritten"),
+        (["--out", "train.py/run", "train.py"], "cannot create"),
+        (["--resume", "train.py"], "--out"),
+    ],
+)
+def test_bad_input_is_refused_before_ray_starts(tmp_path, words, said):
+    refused = stallscope(tmp_path, "run", *words)
+    assert refused.returncode == 2
+    assert said in refused.stderr
+    assert "starting Ray" not in refused.stderr and "Traceback" not in refused.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]

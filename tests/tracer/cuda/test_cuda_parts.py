@@ -1,0 +1,225 @@
+"""Parts of the CUDA code that need no process of their own, and what they assume about torch and NVML."""
+
+import inspect
+import json
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from stallscope.analysis.report.build import build_report
+from stallscope.schema.spool import TOTALS
+from stallscope.schema.tables import BATCHES
+from stallscope.store.parquet import write_table
+from stallscope.tracer.cuda import device_timeline, nccl
+from stallscope.tracer.cuda.api import Allocator, Cuda, Usage, has_binary
+from stallscope.tracer.cuda.charge import device_collectives, device_totals
+from stallscope.tracer.cuda.clock import Segment
+from stallscope.tracer.cuda.contexts import Contexts
+from stallscope.tracer.recording.recorder import Step
+from stallscope.tracer.recording.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS, Timeline
+from stallscope.workloads.hardware import copy_bandwidth, copy_overlap
+from stallscope.workloads.hardware.__main__ import run_all
+from tests.support.profiler_traces import Imported, Trace, training
+
+NO_STALLS = (0, 0, 0, 0)
+no_gpu = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+
+
+def test_gpu_work_that_the_loop_launches_is_compute_and_a_block_costs_what_was_not_hidden():
+    launching = Segment(HOST, 0, 3, NO_STALLS, None, device_ns=50, lag_before_ns=100)
+    sleeping = Segment(HOST, 3, 200, (0, 0, 200, 0), None, device_ns=53, lag_before_ns=147)
+    totals = device_totals([0] * len(TOTALS), [launching, sleeping])
+    assert (totals[LOSS], totals[BLOCKED], totals[HOST]) == (50, 53, 0)
+
+
+def test_a_collective_gets_the_gpus_wait_and_not_the_hosts():
+    segments = [
+        Segment(BACKWARD, 0, 10, NO_STALLS, None, at_ns=0, device_ns=100),
+        Segment(COMM, 10, 1, NO_STALLS, None, at_ns=100, device_ns=40, lag_before_ns=90),
+        Segment(HOST, 11, 1, NO_STALLS, None, at_ns=140, device_ns=5, lag_before_ns=129),
+        Segment(COMM, 12, 1, NO_STALLS, None, at_ns=145, device_ns=7, lag_before_ns=133),
+    ]
+    host = Step(13, [], [(0, 1, 4096, 10, 10, 1, 1), (1, 2, 4, 12, 1, 1, 0)], [])
+    assert device_collectives(host, segments, -20) == ([(0, 1, 4096, 100, 120, 40, 0), (1, 2, 4, 145, 5, 7, 0)], 152)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (Usage(5, {}), Usage(1405, {os.getpid(): 1300}), 300),
+        (Usage(5, {}), Usage(1405, {99_999_999: 1300}), 400),  # in a container: the whole GPU's change
+        (Usage(5, {}), Usage(2805, {99_999_998: 1400, 99_999_999: 1400}), None),
+        (Usage(900, {99_999_998: 900}), Usage(1405, {99_999_999: None}), None),
+    ],
+)
+def test_context_memory_is_given_only_where_it_can_be_told_from_other_processes(before, after, expected):
+    gpu = SimpleNamespace(contexts=list, usage=lambda: {"GPU-a": before}, describe=lambda index: {"uuid": "GPU-a"})
+    contexts = Contexts(gpu)
+    contexts.note_usage_before()
+    gpu.contexts, gpu.usage, gpu.allocator = (
+        lambda: [0],
+        lambda: {"GPU-a": after},
+        lambda _: Allocator(9, 1000, 0, 0, 0),
+    )
+    assert contexts.survey(0).get("context_bytes") == expected
+
+
+def test_a_gpu_is_stray_when_training_allocates_nothing_there_whatever_it_holds():
+    checkpoint, replica = Allocator(9000, 0, 0, 0, 0, 9000), Allocator(0, 0, 0, 0, 0, 0)
+    held = [checkpoint, Allocator(1000, 0, 0, 0, 0, 1000), replica]
+    gpu = SimpleNamespace(
+        contexts=lambda: [0, 1, 2], usage=dict, describe=lambda index: {"uuid": index}, allocator=held.__getitem__
+    )
+    contexts = Contexts(gpu)
+    contexts.note_training_begins()
+    held[1:] = Allocator(3000, 0, 0, 0, 0, 8000), replica._replace(ever_allocated_bytes=5000)
+    record = contexts.survey(contexts.own_gpu())
+    assert (record["index"], record["gpus_used"], record["stray_contexts"]) == (1, 2, [{"index": 0, "bytes": None}])
+
+
+def test_the_last_steps_are_awaited_for_as_long_as_the_gpu_keeps_finishing_them(monkeypatch):
+    now, stored, notes = [0.0], [], []
+    done_at = iter([0, 4, 8, 12, 1e9])  # seconds: a slow link, and then a collective that never ends
+
+    def new_event():
+        at = next(done_at)
+        return SimpleNamespace(at=at, record=id, query=lambda: now[0] >= at, elapsed_time=lambda end: end.at - at)
+
+    def sleep(seconds):
+        now[0] += 0.5
+
+    monkeypatch.setattr(device_timeline, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    gpu = SimpleNamespace(stream=int, new_event=new_event, capturing=bool, on=nullcontext)
+    recorder = SimpleNamespace(add_step=lambda number, *_: stored.append(number), note=notes.append)
+    timeline = Timeline()
+    guard = SimpleNamespace(session=SimpleNamespace(timeline=timeline, recorder=recorder, warmup=0))
+    device = timeline.device = device_timeline.DeviceTimeline(guard, gpu, 0, {})
+    for number in range(4):
+        timeline.switch(HOST)
+        device.add_step(number, timeline.since, timeline)
+        timeline.clear()
+    device.drain()
+    assert (stored, len(notes)) == ([0, 1, 2], 1)
+
+
+def test_a_binary_runs_on_later_gpus_of_its_own_major_version():
+    built_for = ["sm_80", "sm_90a", "sm_100", "compute_100"]
+    assert [has_binary(built_for, *gpu) for gpu in ((8, 9), (9, 0), (10, 3), (12, 0), (7, 5))] == [True] * 3 + [
+        False
+    ] * 2
+
+
+def test_nccls_log_gives_its_transports_and_its_start():
+    log = """
+    a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
+    a:1:2 [0] NCCL INFO Channel 01 : 0[3000] -> 1[4000] via SHM/direct/direct
+    a:1:2 [0] NCCL INFO Channel 00/0 : 7[7] -> 8[0] [send] via NET/Socket/0
+    a:1:2 [0] NCCL INFO Channel 00/0 : 8[0] -> 7[7] [receive] via NET/IB/2/GDRDMA
+    a:1:2 [0] NCCL INFO Init timings - ncclCommInitRankConfig: rank 0 nranks 16 total 1.25 (kernels 0.20, alloc 0.01)
+    """
+    assert nccl.transports(log) == ["NET/IB/GDRDMA", "NET/Socket", "P2P/CUMEM", "SHM/direct"]
+    assert (nccl.init_ns(log), nccl.init_ns("")) == (1_250_000_000, None)
+
+
+@pytest.mark.parametrize(("level", "redirected"), [("", True), ("WARN", False), ("INFO", False)])
+def test_nccl_logging_that_the_user_asked_for_is_left_alone(tmp_path, monkeypatch, level, redirected):
+    monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": level})
+    log = nccl.NcclLog(tmp_path / "log")
+    log.prepare()
+    (tmp_path / "log").write_text("NCCL INFO")
+    assert ("NCCL_DEBUG_FILE" in os.environ) == redirected
+    assert log.read() == "NCCL INFO" * redirected
+
+
+def test_torch_still_reaches_cuda_through_the_private_names_that_are_wrapped():
+    cuda = Cuda()
+    callers = (torch.cuda.is_available, torch.cuda._lazy_init, torch.cuda.set_device, torch.cuda.synchronize)
+    wrapped = (*cuda.driver_calls, *cuda.context_calls, cuda.sync_calls["device"])
+    for caller, (_, name) in zip(callers, wrapped, strict=True):
+        assert f"torch._C.{name}(" in inspect.getsource(caller)
+    from torch._dynamo import trace_rules, utils
+
+    assert "torch._C._cuda_hasPrimaryContext" in trace_rules.torch_c_binding_in_graph_functions
+    assert isinstance(utils.counters, dict)
+
+
+def test_the_statistics_that_are_read_are_documented():
+    assert all(
+        key in torch.cuda.memory_stats.__doc__ for key in ("num_device_alloc", "num_device_free", "num_alloc_retries")
+    )
+    assert "allocated_bytes" in torch.cuda.host_memory_stats.__doc__
+
+
+def test_nvml_is_read_by_uuid_and_a_gpu_that_it_refuses_is_left_out(monkeypatch):
+    def processes(handle):
+        if handle:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        listed = (pynvml.c_nvmlProcessInfo_t(pid=pid, usedGpuMemory=size) for pid, size in ((7, 300), (8, 0)))
+        return list(map(pynvml.nvmlStructToFriendlyObject, listed))
+
+    for name, answer in {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": int,
+        "nvmlDeviceGetUUID": "GPU-{}".format,
+        "nvmlDeviceGetMemoryInfo": lambda handle: pynvml.c_nvmlMemory_t(used=310),
+        "nvmlDeviceGetComputeRunningProcesses": processes,
+    }.items():
+        monkeypatch.setattr(pynvml, name, answer)  # which fails for a name that NVML's bindings lack
+    assert Cuda().usage() == {"GPU-0": Usage(310, {7: 300})}
+
+
+@no_gpu
+def test_without_a_gpu_the_probes_say_so():
+    assert all(
+        "skipped" in result for result in (*run_all().values(), copy_bandwidth.probe(0, True), copy_overlap.probe(0))
+    )
+    assert (Cuda().contexts(), Cuda().usage()) == ([], {})
+
+
+def test_overlap_is_the_share_of_the_shorter_task_that_vanished():
+    assert [copy_overlap.hidden_fraction(10, 4, together) for together in (10, 12, 14, 15)] == [1, 0.5, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("facts", "kinds"),
+    [
+        ({"uuid": "GPU-a"}, {"shared_gpu"}),
+        ({"other_processes": 1}, {"shared_gpu"}),
+        ({"worker_contexts": [{"index": None, "bytes": None}]}, {"worker_contexts"}),
+        ({"compiled_for_gpu": False}, {"slow_cuda_start"}),
+        ({"context_bytes": 667e6, "module_loading": "EAGER"}, {"context_memory"}),
+        ({"context_bytes": 287e6, "transports": ["NET/IB/GDRDMA"], "pinned_bytes": 1e8}, set()),
+        ({"transports": ["NET/Socket"]}, {"nccl_over_tcp"}),
+        (
+            {"loaders": [{"trains": True, "pin_memory": True, "num_workers": 16, "prefetch_factor": 4}]},
+            {"pinned_memory"},
+        ),
+        ({"loaders": [{"trains": True, "pin_memory": True, "num_workers": 2, "prefetch_factor": 2}]}, set()),
+    ],
+)
+def test_what_a_rank_records_about_its_gpu_becomes_a_finding(tmp_path, facts, kinds):
+    files = [training(Trace(rank, 2), loading=1).save(tmp_path / f"{rank}.json") for rank in range(2)]
+    trial = Imported(files, tmp_path / "run").path / "trials/c00-r0"
+
+    def found():
+        return {finding["kind"] for finding in build_report(tmp_path / "run")["trials"][0]["findings"]}
+
+    usual = found()
+    for rank, path in enumerate(sorted(trial.glob("ranks/*"))):
+        record = json.loads(path.read_text()) | {"host": "a", "loaders": facts.get("loaders", [])}
+        path.write_text(json.dumps(record | {"gpu": record["gpu"] | facts}))
+        batch = {column.name: [0] for column in BATCHES} | {
+            "rank": [rank],
+            "first": [False],
+            "batch_bytes": [200_000_000],
+        }
+        write_table(trial / "batches" / f"{path.stem}.parquet", "batches", batch)
+    (trial / "machines").mkdir()
+    (trial / "machines/host-a.json").write_text(json.dumps({"host": "a", "memory_bytes": 64e9}))
+    assert found() - usual == kinds

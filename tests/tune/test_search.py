@@ -1,0 +1,101 @@
+"""The search, on a job whose trials are made up from their settings."""
+
+from dataclasses import replace
+
+import pytest
+
+from stallscope.orchestrator.run.ledger import run_record
+from stallscope.orchestrator.sweep.plan import make_plan
+from stallscope.store.files import write_json
+from stallscope.store.layout import RunFolder
+from stallscope.tune.document import of_tuning
+from stallscope.tune.trials import Limits
+from stallscope.tune.tuning import NoBaseline, tune
+from tests.support.made_up import Job, write_trial
+
+WORKERS = "loader.num_workers"
+WAITING = Job(cores=1, steps=30, remote=85)
+
+
+def overlapped(job, settings, repeat):
+    """Workers take the wait off the step. The timeline is that of a loader without workers, which is simpler."""
+    workers = settings.get(WORKERS, 0)
+    return replace(job, remote=max(0, job.remote / workers - 30)) if workers else job
+
+
+def tuned(out, job, world=overlapped, limits=Limits(20), **options):  # noqa: B008
+    order = []
+
+    def execute(plan):
+        run = RunFolder(out)
+        write_json(run.record, run_record(plan, False, False))
+        for trial in plan.trials[len(order) :]:
+            made = world(job, plan.settings(trial.config), trial.repeat)
+            made = replace(made, forward=made.forward + 0.1 * (len(order) % 3))
+            write_trial(run.trial(trial.id), made, trial.config, trial.repeat)
+            order.append(trial.config)
+
+    result = tune(make_plan("train.py", steps=35, repeats=3), out, execute, limits, **options)
+    assert result["trials"] == len(order) <= limits.trials
+    assert of_tuning(result).summary[0].lines[0][1] == result["summary"]
+    return result, order
+
+
+def test_the_fewest_workers_that_keep_up_win_and_are_proved_on_fresh_interleaved_trials(tmp_path):
+    result, order = tuned(tmp_path, WAITING)
+    assert (result["outcome"], result["settings"]) == ("improved", {WORKERS: 3})
+    assert order[-6:] == ["c00", "c01", "c01", "c00", "c00", "c01"]
+    low, high = result["confirmation"]["gain_interval"]
+    assert low < 1 - 30.1 / 115.1 < high and result["confirmation"]["predicted_gain"] == pytest.approx(0.72, abs=0.02)
+    assert "random stream" in result["consequences"][0]
+    four, cores, pin = result["rules_of_thumb"]
+    assert four["step_ms"] == pytest.approx(30, abs=0.5) and "already" in cores["note"] and "no GPU" in pin["note"]
+
+
+def test_a_winner_that_was_only_lucky_is_not_recommended(tmp_path):
+    result, _ = tuned(tmp_path, WAITING, lambda job, settings, repeat: job if repeat else overlapped(job, settings, 0))
+    assert (result["outcome"], result["settings"], result["edits"]) == ("no change", {}, [])
+    assert result["hardware"][0]["cause"] == "input_other"
+
+
+def test_a_well_configured_job_is_left_alone(tmp_path):
+    result, order = tuned(tmp_path, Job(cores=1, steps=30))
+    assert result["outcome"] == "no change" and len(order) == 2  # the baseline, and a rule of thumb
+    assert result["hardware"][0]["cause"] == "compute"
+
+
+def test_a_limit_that_leaves_no_room_for_the_proof_gives_no_recommendation(tmp_path):
+    result, _ = tuned(tmp_path / "trials", WAITING, limits=Limits(3))
+    assert (result["outcome"], result["settings"]) == ("unconfirmed", {})
+    result, order = tuned(tmp_path / "time", WAITING, limits=Limits(20, seconds=1e-6))
+    assert result["outcome"] == "unconfirmed" and order == ["c00"]
+
+
+def test_no_trial_is_started_that_would_pass_the_memory_limit(tmp_path):
+    result, _ = tuned(tmp_path, WAITING, limits=Limits(20, memory_bytes=1_100_000_000))
+    assert result["outcome"] == "no change" and len(result["tried"]) == 1
+    assert "more memory" in result["notes"][0] and "more memory" in result["rules_of_thumb"][0]["note"]
+
+
+def test_the_mathematics_changes_only_with_consent(tmp_path):
+    def halved(job, settings, repeat):
+        return replace(job, transfer=40) if "network.compression" in settings else job
+
+    job = Job(hosts=2, gpu=True, transfer=80, steps=30)
+    result, _ = tuned(tmp_path / "default", job, halved)
+    assert all("network.compression" not in each["settings"] for each in result["tried"])
+    assert "--allow network.compression" in result["notes"][0] and result["hardware"][0]["cause"] == "network"
+    result, _ = tuned(tmp_path / "allowed", job, halved, allowed=["network.compression"])
+    assert result["settings"] == {"network.compression": "fp16"} and "mathematics" in result["consequences"][0]
+
+
+def test_an_iterable_data_set_is_not_dealt_to_more_workers_and_a_kept_setting_stays(tmp_path):
+    result, _ = tuned(tmp_path / "iterable", replace(WAITING, loader={"iterable": True}))
+    assert max(each["settings"].get(WORKERS, 0) for each in result["tried"]) == 1
+    result, order = tuned(tmp_path / "kept", WAITING, kept=[WORKERS])
+    assert order == ["c00"]
+
+
+def test_a_baseline_without_steps_is_an_error(tmp_path):
+    with pytest.raises(NoBaseline, match="nothing to tune"):
+        tuned(tmp_path, Job(steps=2))
