@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from stallscope.orchestrator.compute.embedded import connect
-from stallscope.orchestrator.run.driver import Session
+from stallscope.orchestrator.run.driver import Driver
 from stallscope.orchestrator.sweep.plan import make_plan
 
 SCRIPT = Path(__file__).with_name("timed_ddp.py")
@@ -38,7 +38,7 @@ def ray_train(times: str) -> None:
         print(time.perf_counter() - began)
 
 
-def launchers(session: Session, folder: Path, times: Path) -> dict[str, Callable[[], float]]:
+def launchers(session: Driver, folder: Path, times: Path) -> dict[str, Callable[[], float]]:
     plan = make_plan(SCRIPT, [{"ranks_per_node": 2}], args=[str(times)], workdir=folder)
 
     def timed(action: Callable[[], object]) -> float:
@@ -63,7 +63,7 @@ def launchers(session: Session, folder: Path, times: Path) -> dict[str, Callable
 def measure(rounds: int, with_ray_train: int) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     """By launcher: each trial's seconds beyond its steps, and its median steady step in ms."""
     beyond, steady = defaultdict(list), defaultdict(list)
-    with Session() as session, tempfile.TemporaryDirectory() as folder:
+    with Driver() as session, tempfile.TemporaryDirectory() as folder:
         times = Path(folder, "times.json")
         launch = launchers(session, Path(folder), times)
         launch["stallscope"]()  # the first trial also starts Ray and imports torch

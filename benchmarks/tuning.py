@@ -25,7 +25,7 @@ from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.comparison import statistics
 from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.render.figures import assignments
-from stallscope.orchestrator.run.ledger import run_record
+from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import Plan, make_plan
 from stallscope.schema import Settings
 from stallscope.store.files import read_json, write_json

@@ -8,7 +8,7 @@ import numpy as np
 from stallscope.schema import CAUSES
 from stallscope.schema.tables import STEPS
 
-from ..data.trial import Columns, Trial
+from ..data.trial import Columns, StoredTrial
 from . import critical_path
 from .collectives import Matched, match
 from .grid import NS_PER_MS, Grid, measured_grid
@@ -73,7 +73,7 @@ def parts_of(cause: str) -> list[str]:
     return [part for part, owner in CAUSE_OF_PART.items() if owner == cause]
 
 
-def budget_of(trial: Trial) -> Budget | None:
+def budget_of(trial: StoredTrial) -> Budget | None:
     """None where the trial has no measured step."""
     steps = trial.columns("steps", _STEP_COLUMNS)
     if "step_ns" not in steps or (grid := measured_grid(steps)) is None:

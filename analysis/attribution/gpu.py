@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .budget import Budget
 from .grid import NS_PER_MS
 
@@ -15,7 +15,7 @@ _ACTIVITY = ("compute", "communication", "exposed_communication", "exposed_copie
 _MEMORY = ("context_bytes", "reserved_bytes", "pinned_bytes", "memory_bytes")
 
 
-def gpu_summary(trial: Trial, budget: Budget | None) -> Block | None:
+def gpu_summary(trial: StoredTrial, budget: Budget | None) -> Block | None:
     """Means over the ranks, per step; or over the whole trace where `per` says so. Memory is the largest rank's."""
     by_rank = {rank: record["gpu"] for rank, record in trial.ranks.items() if record.get("gpu")}
     if not by_rank:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..data.trial import Columns, Trial
+from ..data.trial import Columns, StoredTrial
 from .grid import NS_PER_MS, Grid
 from .input_waits import FETCH_COLUMNS, SAMPLER_PARTS, split_waits
 
@@ -33,7 +33,9 @@ _THREAD_BEHIND = 0.7  # of the step
 _STORED_PARTS = ("read", "checkpoint", "runq", "h2d", "cuda_context", "host", "gc", "blocked")
 
 
-def own_time_ms(trial: Trial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: Columns) -> dict[str, np.ndarray]:
+def own_time_ms(
+    trial: StoredTrial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: Columns
+) -> dict[str, np.ndarray]:
     """A rank x step array for each part that was measured."""
     parts = {part: steps_ms[part] for part in _STORED_PARTS if part in steps_ms}
     compute = [steps_ms[phase] for phase in ("forward", "backward") if phase in steps_ms]
@@ -59,7 +61,7 @@ def queued_share(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
     return np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
 
 
-def _input_parts(trial: Trial, grid: Grid, data_ms: np.ndarray, batches: Columns) -> dict[str, np.ndarray]:
+def _input_parts(trial: StoredTrial, grid: Grid, data_ms: np.ndarray, batches: Columns) -> dict[str, np.ndarray]:
     if not len(batches["rank"]):
         nothing_to_split = ("preprocess", "worker_start") if trial.run["source"] != "import" else ()
         return {"input_other": data_ms, **{part: np.zeros_like(data_ms) for part in nothing_to_split}}
@@ -77,7 +79,7 @@ def in_background(batches: Columns) -> np.ndarray:
 
 
 def _waits_for_a_thread(
-    trial: Trial, grid: Grid, blocked_ms: np.ndarray, steps_ms: dict[str, np.ndarray], batches: Columns
+    trial: StoredTrial, grid: Grid, blocked_ms: np.ndarray, steps_ms: dict[str, np.ndarray], batches: Columns
 ) -> dict[str, np.ndarray]:
     """The loop's wait for a prefetching thread looks like any other blocking.
 
@@ -94,7 +96,9 @@ def _waits_for_a_thread(
     return parts
 
 
-def _split(trial: Trial, grid: Grid, batches: Columns, cells: np.ndarray, felt: np.ndarray) -> dict[str, np.ndarray]:
+def _split(
+    trial: StoredTrial, grid: Grid, batches: Columns, cells: np.ndarray, felt: np.ndarray
+) -> dict[str, np.ndarray]:
     prefetch = max((loader.get("prefetch_factor") or 1 for _, loader in trial.training_loaders()), default=2)
     return {
         part: (grid.total(cells, values) * felt / NS_PER_MS).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .budget import Budget
 
 AT_LIMIT = 0.8  # of the rate that is allowed
@@ -26,7 +26,7 @@ def bytes_per_step(budget: Budget) -> np.ndarray:
     return read + budget.grid.total(budget.grid.cells(budget.batches), budget.batches["read_bytes"]).mean(axis=1)
 
 
-def read_limits(trial: Trial, budget: Budget) -> list[ReadLimit]:
+def read_limits(trial: StoredTrial, budget: Budget) -> list[ReadLimit]:
     sharing = defaultdict(list)
     for position, rank in enumerate(budget.grid.ranks.tolist()):
         record = trial.ranks.get(rank, {})

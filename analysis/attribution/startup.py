@@ -5,7 +5,7 @@ from typing import Any
 from stallscope.schema.records import CUDA_STARTUP_PARTS, STARTUP_PARTS
 
 from .. import wording
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .grid import NS_PER_MS
 
 Times = dict[str, float | None]
@@ -23,7 +23,7 @@ _MEANING = {
 }
 
 
-def startup_budget(trial: Trial) -> tuple[Times, Times]:
+def startup_budget(trial: StoredTrial) -> tuple[Times, Times]:
     """Start-up by part, and its CUDA part by stage: those of the rank that the others had to wait for."""
     budgets = [record.get("startup_ns", {}) for record in trial.ranks.values()]
     waits = ("rendezvous", "model_sync", "nccl", "warmup")

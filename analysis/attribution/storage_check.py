@@ -8,14 +8,14 @@ import math
 import numpy as np
 
 from ..data.nodes import node_use
-from ..data.trial import Columns, Trial
+from ..data.trial import Columns, StoredTrial
 
 _FEWEST_LOOKS = 30
 _LOOK_S = 0.025
 _WORTH_CHECKING = 0.05  # of the time waited for batches
 
 
-def without_false_storage(trial: Trial, batches: Columns) -> Columns:
+def without_false_storage(trial: StoredTrial, batches: Columns) -> Columns:
     """The batches, with what the samples rule out moved from `fetch_storage_ns` to `fetch_blocked_ns`."""
     if not len(batches["rank"]) or batches["fetch_storage_ns"].sum() <= _WORTH_CHECKING * batches["wait_ns"].sum():
         return batches

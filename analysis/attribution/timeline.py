@@ -14,7 +14,7 @@ import numpy as np
 from stallscope.schema.tables import NO_BATCH
 from stallscope.store.parquet import read_tables
 
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .collectives import ONE_SIDED
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ class RankTimeline:
     fetches: list[Row]
 
 
-def read_timelines(trial: Trial, ranks: Sequence[int], steps: range | None = None) -> list[RankTimeline]:
+def read_timelines(trial: StoredTrial, ranks: Sequence[int], steps: range | None = None) -> list[RankTimeline]:
     """Time 0 is the start of the earliest step."""
     tables = {name: _rows_by_rank(trial, name, ranks, steps) for name in ("steps", "collectives", "batches")}
     present = [rank for rank in ranks if tables["steps"][rank]]
@@ -68,7 +68,7 @@ def is_two_sided(collective: Row) -> bool:
     return collective["kind"] not in ONE_SIDED
 
 
-def _rows_by_rank(trial: Trial, name: str, ranks: Sequence[int], steps: range | None) -> dict[int, list[Row]]:
+def _rows_by_rank(trial: StoredTrial, name: str, ranks: Sequence[int], steps: range | None) -> dict[int, list[Row]]:
     paths = [path for rank in ranks if (path := trial.folder.table(name, rank)).exists()]
     rows = defaultdict(list)
     for first in range(0, len(paths), 64):  # so that only the steps asked for are ever held for all ranks

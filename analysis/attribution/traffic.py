@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .budget import Budget
 
 # Bytes that each rank's link carries per byte of payload, in units of (n - 1) / n.
 _BUS_FACTOR = {"gradients": 2, "all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
 
-def traffic(trial: Trial, budget: Budget) -> dict[str, Any] | None:
+def traffic(trial: StoredTrial, budget: Budget) -> dict[str, Any] | None:
     """Per step and rank, along the critical path. None where there were no collectives."""
     rows, steps = budget.collectives, len(budget.lengths)
     if budget.last is None or not len(rows.rank):
@@ -43,7 +43,7 @@ def traffic(trial: Trial, budget: Budget) -> dict[str, Any] | None:
     }
 
 
-def _bus_bits_per_s(trial: Trial, budget: Budget, kind: str, totals: dict[str, float]) -> float | None:
+def _bus_bits_per_s(trial: StoredTrial, budget: Budget, kind: str, totals: dict[str, float]) -> float | None:
     """The least bandwidth that explains when the traffic was done. It is exact where the link is the limit."""
     if not totals["bus_bytes"] or totals["transfer_ms"] <= 0:
         return None
@@ -56,7 +56,7 @@ def _bus_bits_per_s(trial: Trial, budget: Budget, kind: str, totals: dict[str, f
     return max(8e3 * share * totals["bus_bytes"] / (totals["transfer_ms"] + hidden_ms) for share, hidden_ms in tails)
 
 
-def _bucket_tails(trial: Trial) -> list[tuple[float, float]]:
+def _bucket_tails(trial: StoredTrial) -> list[tuple[float, float]]:
     """For each bucket: the share of bytes in it and the later ones, and the fraction of backward when it is ready."""
     models = trial.models
     if len(models) != 1 or not models[0].get("gradients_ready") or not models[0].get("bucket_bytes"):

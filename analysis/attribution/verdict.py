@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from .. import wording
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .budget import Budget, parts_of
 from .input_waits import FETCH_COLUMNS
 
@@ -75,7 +75,7 @@ def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, cu
     return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary)
 
 
-def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
+def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
     if reason := _reason_to_doubt(trial, budget):
         return cannot_tell(reason)
     assert budget is not None
@@ -95,7 +95,7 @@ def verdict_of(trial: Trial, budget: Budget | None) -> Verdict:
     return verdict
 
 
-def _caveats(trial: Trial, budget: Budget, cause: str) -> Iterator[str]:
+def _caveats(trial: StoredTrial, budget: Budget, cause: str) -> Iterator[str]:
     if cause in ("compute", "straggler") and budget.model_blocked_ms >= VERDICT_SHARE * budget.step_ms:
         yield _MODEL_BLOCKED
     if cause != "host":
@@ -108,7 +108,7 @@ def _caveats(trial: Trial, budget: Budget, cause: str) -> Iterator[str]:
         yield _NO_BATCH_SOURCE
 
 
-def _reason_to_doubt(trial: Trial, budget: Budget | None) -> str | None:
+def _reason_to_doubt(trial: StoredTrial, budget: Budget | None) -> str | None:
     if trial.status != "ok":
         return "the trial failed"
     if blind := next((note for record in trial.ranks.values() for note in record.get("unsupported", [])), None):
@@ -124,7 +124,7 @@ def _reason_to_doubt(trial: Trial, budget: Budget | None) -> str | None:
     return None
 
 
-def culprit_of(trial: Trial, budget: Budget, *parts: str) -> Culprit:
+def culprit_of(trial: StoredTrial, budget: Budget, *parts: str) -> Culprit:
     """The rank, or else the host, that alone has the problem."""
     cost = budget.part_ms(*parts)
     own = budget.own_ms(*("compute" if part == "straggler" else part for part in parts))

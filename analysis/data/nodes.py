@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from .trial import Trial
+from .trial import StoredTrial
 
 Series = list[tuple[int, float]]
 
@@ -24,7 +24,7 @@ class NodeUse:
         return {key: grown / spans[key] for key, grown in self.growth(metric).items() if spans[key] > 0}
 
 
-def node_use(trial: Trial) -> NodeUse:
+def node_use(trial: StoredTrial) -> NodeUse:
     series: dict[str, dict[tuple[str, str], Series]] = defaultdict(lambda: defaultdict(list))
     samples = trial.table("samples", ["host", "time_ns", "metric", "name", "value"])
     for host, at, metric, name, value in zip(*(column.to_pylist() for column in samples.columns), strict=True):
@@ -32,12 +32,12 @@ def node_use(trial: Trial) -> NodeUse:
     return NodeUse(dict(series))
 
 
-def _largest(trial: Trial, name: str) -> int | None:
+def _largest(trial: StoredTrial, name: str) -> int | None:
     gpus: list[Any] = [record.get("gpu", {}) for record in trial.ranks.values()]
     return max((gpu[name] for gpu in gpus if name in gpu), default=None)
 
 
-def memory_use(trial: Trial, use: NodeUse) -> dict[str, Any]:
+def memory_use(trial: StoredTrial, use: NodeUse) -> dict[str, Any]:
     """Peaks on the fullest node. PSS is over the ranks and their workers."""
     of_rank = {int(name): peak for (_, name), peak in use.peaks("pss_bytes").items()}
     of_host: dict[str, float] = defaultdict(float)

@@ -27,7 +27,7 @@ _FIELD_TYPES = {
 
 
 @dataclass
-class Trial:
+class StoredTrial:
     folder: TrialFolder
     record: TrialRecord
     run: RunRecord
@@ -175,7 +175,7 @@ def _failure_order(record: RankRecord) -> tuple[bool, float]:
 class Run:
     path: Path
     record: RunRecord
-    trials: list[Trial]
+    trials: list[StoredTrial]
     notes: list[str]
 
 
@@ -188,7 +188,7 @@ def load_run(path: Path) -> Run:
         try:
             stored = cast(TrialRecord, read_json(trial.record))
             stored.update({"id": stored["id"], "ranks": int(stored["ranks"]), "repeat": stored["repeat"]})
-            run.trials.append(Trial(trial, stored, record, settings[stored["config"]]))
+            run.trials.append(StoredTrial(trial, stored, record, settings[stored["config"]]))
         except (OSError, ValueError, KeyError, TypeError):
             run.notes.append(f"The trial {trial.path.name} is left out: its trial.json is missing or damaged.")
     return run

@@ -9,7 +9,7 @@ from ..attribution.budget import Budget
 from ..attribution.own_time import CAUSE_OF_PART
 from ..attribution.verdict import culprit_of
 from ..data.nodes import NodeUse
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 
 KINDS = {
     "slow_storage": "Reading samples waits for storage.",
@@ -88,7 +88,7 @@ def finding(kind: str, summary: str, next_step: str, settings: Settings | None =
 
 @dataclass(frozen=True)
 class Evidence:
-    trial: Trial
+    trial: StoredTrial
     nodes: NodeUse
     maybe_budget: Budget | None
     traffic: dict[str, Any] | None
@@ -102,7 +102,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class TimedEvidence:
-    trial: Trial
+    trial: StoredTrial
     nodes: NodeUse
     budget: Budget
     traffic: dict[str, Any] | None

@@ -17,7 +17,7 @@ from .. import wording
 from ..attribution.budget import Budget, budget_of, parts_of
 from ..attribution.verdict import MEANING, VERDICT_SHARE
 from ..comparison import statistics
-from ..data.trial import Run, Trial, load_run
+from ..data.trial import Run, StoredTrial, load_run
 from ..report.trials import Entry
 from . import question
 from .model import MOST_REPLAY_ERROR, Model
@@ -58,7 +58,7 @@ def predict_run(
     }
 
 
-def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[Trial, Budget]]]:
+def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[StoredTrial, Budget]]]:
     """The config's trials that ended well, quickest first."""
     known = [each["id"] for each in run.record["configs"]]
     if config is not None and config not in known:

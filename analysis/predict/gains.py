@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..attribution.budget import Budget, parts_of
 from ..attribution.input_waits import SAMPLER_PARTS
-from ..data.trial import Run, Trial
+from ..data.trial import Run, StoredTrial
 from ..report.trials import Entry
 from .model import Model
 from .scenario import LIKELY, Assumptions, Scenario
@@ -43,7 +43,7 @@ class Gains:
         self._modelled: set[str] = set()
         self._known: dict[tuple[str, str], _Known] = {}
 
-    def add_to(self, entry: Entry, trial: Trial, budget: Budget | None) -> None:
+    def add_to(self, entry: Entry, trial: StoredTrial, budget: Budget | None) -> None:
         """Give each finding of a trial's entry its `predicted_gain_ms`: None where the model declines."""
         findings, config = entry["findings"], entry["config"]
         # An imported trace gives a bound on the gain, and no estimate.

@@ -8,7 +8,7 @@ import numpy as np
 from stallscope.schema import Settings
 
 from ..attribution.budget import Budget
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .cast import Cast, cast_of, recorded_hosts
 from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 class Model:
     """`rank_steps` is how many steps, over all ranks, one replay may take."""
 
-    def __init__(self, trial: Trial, budget: Budget, rank_steps: int = 600) -> None:
+    def __init__(self, trial: StoredTrial, budget: Budget, rank_steps: int = 600) -> None:
         self.recording = recording_of(trial, budget)
         self.recorded_ms = budget.step_ms
         self.link = link_of(self.recording)

@@ -13,7 +13,7 @@ from ..attribution.budget import Budget
 from ..attribution.grid import NS_PER_MS
 from ..attribution.input_waits import SAMPLER_PARTS
 from ..attribution.own_time import INPUT_PARTS, in_background
-from ..data.trial import Columns, Trial
+from ..data.trial import Columns, StoredTrial
 
 COMPUTE = ("forward", "backward", "optimizer")
 PYTHON = ("host", "gc", "sampler")
@@ -29,7 +29,7 @@ class Recording:
     The loader that takes most time is modelled: the others' waits are replayed as they were.
     """
 
-    trial: Trial
+    trial: StoredTrial
     budget: Budget
     series: dict[str, np.ndarray]
     loader: dict[str, Any]  # its facts; empty where the run has none
@@ -62,7 +62,7 @@ class Recording:
         return sum(float(self.series[name].mean()) for name in names if name in self.series)
 
 
-def recording_of(trial: Trial, budget: Budget) -> Recording:
+def recording_of(trial: StoredTrial, budget: Budget) -> Recording:
     recorded, nothing = budget.recorded, np.zeros(budget.grid.shape, np.float32)
     series = {name: recorded.get(name, nothing) for name in (*COMPUTE, *PYTHON, "runq")}
     series["sampler"] = budget.own.get("sampler", nothing)
@@ -94,7 +94,7 @@ def _take_excess(series: dict[str, np.ndarray], name: str, events: np.ndarray) -
     return float(excess / events[marked].mean())
 
 
-def _main_loader(trial: Trial, budget: Budget) -> tuple[dict[str, Any], Columns, float]:
+def _main_loader(trial: StoredTrial, budget: Budget) -> tuple[dict[str, Any], Columns, float]:
     """Its facts, its rows, and its share of the waiting."""
     batches = budget.batches
     measured = (

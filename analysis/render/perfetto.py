@@ -9,7 +9,7 @@ from typing import Any
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS, STEP_PARTS
 
 from ..attribution.timeline import RankTimeline, Row, spans_of
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from .blocks import printable
 
 Event = dict[str, Any]
@@ -20,7 +20,7 @@ _FETCH = ("step", "fetch_cpu_ns", "fetch_runq_ns", "fetch_storage_ns", "fetch_bl
 _COLLECTIVE = ("step", "group", "seq", "group_size", "payload_bytes", "exposed_ns", "runq_ns")
 
 
-def render(trial: Trial, timelines: Sequence[RankTimeline]) -> str:
+def render(trial: StoredTrial, timelines: Sequence[RankTimeline]) -> str:
     zero = min((row["begin"] for timeline in timelines for row in spans_of(timeline)), default=0)
     threads = count(max((timeline.rank for timeline in timelines), default=0) + 2)  # no thread has a process's id
     events = (event for timeline in timelines for event in _rank_events(trial, timeline, zero, threads))
@@ -29,7 +29,7 @@ def render(trial: Trial, timelines: Sequence[RankTimeline]) -> str:
     return f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n{lines}\n]}}\n'
 
 
-def _rank_events(trial: Trial, timeline: RankTimeline, zero: int, threads: Iterator[int]) -> Iterator[Event]:
+def _rank_events(trial: StoredTrial, timeline: RankTimeline, zero: int, threads: Iterator[int]) -> Iterator[Event]:
     process, host = timeline.rank + 1, trial.ranks.get(timeline.rank, {}).get("host")  # Perfetto keeps 0 for the kernel
     name = f"rank {timeline.rank}" + (f" on {printable(host)}" if host else "")
     name += "" if timeline.aligned else " (shares no collective: not aligned)"

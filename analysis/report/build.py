@@ -8,7 +8,7 @@ from stallscope.schema import FORMAT
 
 from ..attribution.budget import Budget, budget_of
 from ..comparison.ranking import add_differences, best_config
-from ..data.trial import Run, Trial, load_run
+from ..data.trial import Run, StoredTrial, load_run
 from ..predict.gains import Gains, order_by_gain
 from ..studies import studies_of
 from .configs import config_entry
@@ -19,11 +19,11 @@ def build_report(path: Path | str) -> Entry:
     return report_on(load_run(Path(path)))
 
 
-def report_on(run: Run, observe: Callable[[Trial, Budget], None] | None = None) -> Entry:
+def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = None) -> Entry:
     """`observe` sees each trial's budget, which is too large to keep."""
     gains = Gains(run)
 
-    def entry_of(trial: Trial) -> Entry:
+    def entry_of(trial: StoredTrial) -> Entry:
         budget = budget_of(trial)
         if budget and observe:
             observe(trial, budget)

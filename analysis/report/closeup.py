@@ -8,7 +8,7 @@ from stallscope.schema import CAUSES
 
 from ..attribution.budget import Budget
 from ..attribution.own_time import CAUSE_OF_PART, INPUT_PARTS
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 
 MOST_ROWS = 96
 MOST_COLUMNS = 200
@@ -27,7 +27,7 @@ class RankInStep:
 class Closeup:
     """Rows are bands of ranks, and columns are bands of steps, each named by its first."""
 
-    trial: Trial
+    trial: StoredTrial
     first_ranks: np.ndarray
     first_steps: np.ndarray
     lateness_ms: (
@@ -47,12 +47,12 @@ class Closeups(dict[str, Closeup]):
         super().__init__()
         self._rows, self._columns = (MOST_ROWS, MOST_COLUMNS) if configs <= 8 else (MOST_ROWS // 3, MOST_COLUMNS // 3)
 
-    def observe(self, trial: Trial, budget: Budget) -> None:
+    def observe(self, trial: StoredTrial, budget: Budget) -> None:
         if trial.status == "ok" and trial.record["config"] not in self:
             self[trial.record["config"]] = _closeup(trial, budget, self._rows, self._columns)
 
 
-def _closeup(trial: Trial, budget: Budget, rows: int, columns: int) -> Closeup:
+def _closeup(trial: StoredTrial, budget: Budget, rows: int, columns: int) -> Closeup:
     grid, recorded = budget.grid, budget.recorded
     starts = np.arange(0, len(grid.steps), -(-len(grid.steps) // columns))
     widths = np.diff(starts, append=len(grid.steps))

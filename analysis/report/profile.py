@@ -9,10 +9,10 @@ from stallscope.store.layout import RunFolder
 
 from ..attribution.budget import budget_of
 from ..attribution.gpu import gpu_summary
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 
 
-def profile_summary(trial: Trial) -> dict[str, Any] | None:
+def profile_summary(trial: StoredTrial) -> dict[str, Any] | None:
     """The first report on a run imports its traces. Under `trace`, no one else sees all the ranks end."""
     if not (traces := trial.folder.profiles()):
         return None
@@ -27,7 +27,7 @@ def profile_summary(trial: Trial) -> dict[str, Any] | None:
     except (InputError, OSError, ValueError) as error:
         trial.note(f"The profiled steps are left out: {error}")
         return None
-    profiled = Trial(folder, record, {**trial.run, "source": "import"}, trial.settings)
+    profiled = StoredTrial(folder, record, {**trial.run, "source": "import"}, trial.settings)
     if (budget := budget_of(profiled)) is None:
         return None
     return {

@@ -12,7 +12,7 @@ from ..attribution.startup import startup_budget, startup_verdict
 from ..attribution.traffic import traffic
 from ..attribution.verdict import verdict_of
 from ..data.nodes import memory_use, node_use
-from ..data.trial import Trial
+from ..data.trial import StoredTrial
 from ..findings import Evidence, findings_of
 from .profile import profile_summary
 
@@ -28,7 +28,7 @@ PACE_KEYS = (
 )
 
 
-def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
+def trial_entry(trial: StoredTrial, budget: Budget | None) -> Entry:
     nodes = node_use(trial)
     network = traffic(trial, budget) if budget else None
     gpu = gpu_summary(trial, budget)
@@ -62,7 +62,7 @@ def trial_entry(trial: Trial, budget: Budget | None) -> Entry:
     }
 
 
-def _pace(trial: Trial, budget: Budget) -> Entry:
+def _pace(trial: StoredTrial, budget: Budget) -> Entry:
     recorded = budget.recorded
     of_rank = float(recorded["samples"].mean()) if "samples" in recorded else 0
     samples = of_rank * trial.world_size or None
@@ -77,7 +77,7 @@ def _pace(trial: Trial, budget: Budget) -> Entry:
     }
 
 
-def _epoch_s(trial: Trial, budget: Budget) -> float | None:
+def _epoch_s(trial: StoredTrial, budget: Budget) -> float | None:
     """The time that the first training loader lasts at this pace."""
     batches, rank = budget.batches, int(budget.grid.ranks[0])
     for index, loader in enumerate(trial.ranks.get(rank, {}).get("loaders", [])):
@@ -90,10 +90,10 @@ def _epoch_s(trial: Trial, budget: Budget) -> float | None:
     return None
 
 
-def _cached_under_trace(trial: Trial) -> dict[str, float | None] | None:
+def _cached_under_trace(trial: StoredTrial) -> dict[str, float | None] | None:
     return {each["host"]: each["cached_fraction"] for each in trial.ranks.values() if "cached_fraction" in each} or None
 
 
-def _notes(trial: Trial) -> list[str]:
+def _notes(trial: StoredTrial) -> list[str]:
     of_ranks = (note for each in trial.ranks.values() for note in each.get("unsupported", []) + each.get("notes", []))
     return list(dict.fromkeys([*trial.notes, *trial.record.get("notes", []), *of_ranks]))

@@ -11,7 +11,7 @@ from stallscope.errors import InputError
 
 from ..compute.capacity import nodes_needed, refusal
 from ..doctor.survey import every_node
-from ..run.driver import Session
+from ..run.driver import Driver
 from ..run.progress import say
 from . import launcherfile
 from .bundle import REQUEST, unpack_plan
@@ -28,7 +28,7 @@ def _launched_from() -> dict[str, Any] | None:
     return None
 
 
-def await_nodes(session: Session, due: int | None, enough: Callable[[], bool], wait_s: float) -> None:
+def await_nodes(session: Driver, due: int | None, enough: Callable[[], bool], wait_s: float) -> None:
     """Until there are enough, or all that are due have joined, or the time is up."""
     deadline, seen = time.monotonic() + wait_s, None
     while not enough() and time.monotonic() < deadline:
@@ -51,7 +51,7 @@ def run_bundle(address: str, folder: Path, out: Path, runtime_env: dict[str, Any
         if listed and nodes_needed(plan) > listed:
             say(f"note: the cluster's file lists {listed} machines")
             wait_s = 0
-    with Session(address, runtime_env=runtime_env) as session:
+    with Driver(address, runtime_env=runtime_env) as session:
         wait_s = UNKNOWN_NODES_S if wait_s is None else wait_s
         await_nodes(session, due, lambda: not refusal(session.nodes(), plan, embedded=False), wait_s)
         outcome = session.run(plan, out, **{key: request[key] for key in ("resume", "extend", "fresh", "profile")})
@@ -65,7 +65,7 @@ def survey(
     due = launcherfile.nodes_due(config) if config else None
     if wait_s is None:
         wait_s = SURVEY_NODES_S if due else 0
-    with Session(address, runtime_env=runtime_env) as session:
+    with Driver(address, runtime_env=runtime_env) as session:
         session.nodes()  # connects
         await_nodes(session, due, lambda: False, wait_s)
         return every_node(path, due or 1)

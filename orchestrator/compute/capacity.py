@@ -12,7 +12,7 @@ from ..sweep.plan import Plan
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
     id: str
     host: str
     address: str
@@ -54,7 +54,7 @@ def _gpus_needed(settings: Settings) -> int:
     return 0 if free_of_gpus else shape(settings)[1]
 
 
-def suitable(nodes: list[Node], plan: Plan) -> list[Node]:
+def suitable(nodes: list[ClusterNode], plan: Plan) -> list[ClusterNode]:
     """GPU nodes where there are any. Cores set no limit: more ranks or workers than cores is a valid experiment."""
     needed = max(_gpus_needed(config["settings"]) for config in plan.configs)
     with_gpus = [node for node in nodes if node.gpus]
@@ -63,7 +63,7 @@ def suitable(nodes: list[Node], plan: Plan) -> list[Node]:
     return [node for node in nodes if node.cpus]
 
 
-def refusal(nodes: list[Node], plan: Plan, embedded: bool) -> str | None:
+def refusal(nodes: list[ClusterNode], plan: Plan, embedded: bool) -> str | None:
     wanted = nodes_needed(plan)
     if len(suitable(nodes, plan)) >= wanted:
         return None

@@ -17,12 +17,12 @@ from stallscope.schema.records import Failure
 from ..node.actor import NodeRunner
 from ..run.failures import failure
 from ..run.progress import say
-from .capacity import Node
+from .capacity import ClusterNode
 
 
-def live_nodes() -> list[Node]:
+def live_nodes() -> list[ClusterNode]:
     nodes = [
-        Node(
+        ClusterNode(
             id=node["NodeID"],
             host=node["NodeManagerHostname"],
             address=node["NodeManagerAddress"],
@@ -35,7 +35,7 @@ def live_nodes() -> list[Node]:
     return sorted(nodes, key=_by_name)
 
 
-def _by_name(node: Node) -> tuple[str, str, str]:
+def _by_name(node: ClusterNode) -> tuple[str, str, str]:
     return node.host, node.address, node.id
 
 
@@ -60,7 +60,7 @@ class _Actor(NodeRunner):
 
 @dataclass
 class Member:
-    node: Node
+    node: ClusterNode
     options: dict[str, Any]
     scratch_parent: str | None
     actor: Any = None
@@ -69,10 +69,10 @@ class Member:
         self.actor = _Actor.options(**self.options).remote(self.node.address, self.scratch_parent)  # type: ignore[attr-defined]
 
 
-class Crew:
+class NodePool:
     """Whole nodes, held until `release`, so that compared trials get the same ones and nothing else runs there."""
 
-    def __init__(self, candidates: list[Node], count: int, embedded_folder: str | None) -> None:
+    def __init__(self, candidates: list[ClusterNode], count: int, embedded_folder: str | None) -> None:
         cpus, gpus = min(node.cpus for node in candidates), min(node.gpus for node in candidates)
         among = {"ray.io/node-id": f"in({','.join(node.id for node in candidates)})"}
         bundles: list[dict[str, float]] = [{"CPU": cpus, "GPU": gpus}] * count
@@ -92,7 +92,7 @@ class Crew:
             self.members.append(Member(by_id[node_id], options, embedded_folder))
             self.members[-1].start()
 
-    def _wait(self, candidates: list[Node], count: int) -> dict[int, str]:
+    def _wait(self, candidates: list[ClusterNode], count: int) -> dict[int, str]:
         waited_s = 0
         while not self._group.wait(1):
             if len(set(candidates) & set(live_nodes())) < count:

@@ -17,22 +17,22 @@ SLOW_LATENCY_MS = 20
 CORES_PER_GPU = 4
 
 
-class Finding(TypedDict):
+class CheckResult(TypedDict):
     kind: str
     level: Literal["error", "warning"]
     hosts: list[str]
     message: str
 
 
-def _warning(kind: str, hosts: list[str], message: str) -> Finding:
-    return Finding(kind=kind, level="warning", hosts=hosts, message=message)
+def _warning(kind: str, hosts: list[str], message: str) -> CheckResult:
+    return CheckResult(kind=kind, level="warning", hosts=hosts, message=message)
 
 
-def _error(kind: str, hosts: list[str], message: str) -> Finding:
-    return Finding(kind=kind, level="error", hosts=hosts, message=message)
+def _error(kind: str, hosts: list[str], message: str) -> CheckResult:
+    return CheckResult(kind=kind, level="error", hosts=hosts, message=message)
 
 
-def check(nodes: list[Facts], links: list[Facts], due: int) -> list[Finding]:
+def check(nodes: list[Facts], links: list[Facts], due: int) -> list[CheckResult]:
     answered = [node for node in nodes if "error" not in node]
     findings = [*_presence(nodes, due), *_likeness(answered), *_disks(answered), *_links(links)]
     for node in answered:
@@ -41,7 +41,7 @@ def check(nodes: list[Facts], links: list[Facts], due: int) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding["level"])
 
 
-def _presence(nodes: list[Facts], due: int) -> Iterator[Finding]:
+def _presence(nodes: list[Facts], due: int) -> Iterator[CheckResult]:
     if len(nodes) < due:
         advice = "`ray monitor CLUSTER.yaml` shows what the others are doing."
         yield _error("missing_nodes", [], f"Only {len(nodes)} of {due} nodes have joined. {advice}")
@@ -52,7 +52,7 @@ def _presence(nodes: list[Facts], due: int) -> Iterator[Finding]:
             yield _error("no_torch", [node["host"]], f"{node['host']} has no torch. Install it beside Ray there.")
 
 
-def _likeness(nodes: list[Facts]) -> Iterator[Finding]:
+def _likeness(nodes: list[Facts]) -> Iterator[CheckResult]:
     hosts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
         if node.get("ray_cpus", 1) or node.get("ray_gpus"):  # it runs trials
@@ -89,7 +89,7 @@ def _limits(node: Facts) -> Iterator[tuple[str, str]]:
         yield "memlock", f"may lock only {size(node['memlock_bytes'])}. {advice}"
 
 
-def _gpus(node: Facts) -> Iterator[Finding]:
+def _gpus(node: Facts) -> Iterator[CheckResult]:
     host = node["host"]
     if len(node["gpus"]) > node.get("ray_gpus", len(node["gpus"])):
         counts = f"{len(node['gpus'])} GPUs, and Ray offers {node['ray_gpus']:g}"
@@ -103,7 +103,7 @@ def _gpus(node: Facts) -> Iterator[Finding]:
         yield _error("gpu_unusable", [host], f"{host} has GPUs that torch cannot use: {reason}")
 
 
-def _disks(nodes: list[Facts]) -> Iterator[Finding]:
+def _disks(nodes: list[Facts]) -> Iterator[CheckResult]:
     speeds = [speed for node in nodes if (speed := node["disk"].get("read_bytes_per_s"))]
     for node in nodes:
         host, disk = node["host"], node["disk"]
@@ -117,7 +117,7 @@ def _disks(nodes: list[Facts]) -> Iterator[Finding]:
             yield _warning("slow_disk", [host], f"{host} reads {disk['path']} at {disk_rate(speed)}{peers}. {advice}")
 
 
-def _links(links: list[Facts]) -> Iterator[Finding]:
+def _links(links: list[Facts]) -> Iterator[CheckResult]:
     for link in links:
         if "error" in link:
             failed = f"All-reduce between {_listed(link['hosts'])} failed: {link['error']}"

@@ -1,4 +1,4 @@
-"""Running plans on Ray: `run_plan` for one, a `Session` for several on the same nodes and warm parents."""
+"""Running plans on Ray: `run_plan` for one, a `Driver` for several on the same nodes and warm parents."""
 
 import os
 import resource
@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 from stallscope.errors import InputError, Interrupted
 from stallscope.host.machine import allowed_cores
 
-from ..compute.capacity import Node, local_gpus, nodes_needed, refusal, suitable, with_ranks
+from ..compute.capacity import ClusterNode, local_gpus, nodes_needed, refusal, suitable, with_ranks
 from ..compute.embedded import connect
 from ..node.environment import LOOPBACK
 from ..sweep.plan import Plan, PlannedTrial
-from .ledger import Ledger, run_record
 from .progress import say
+from .writer import RunWriter, run_record
 
 if TYPE_CHECKING:
-    from ..compute.placement import Crew, Member
+    from ..compute.placement import Member, NodePool
     from ..node.actor import Origin
 
 
@@ -37,7 +37,7 @@ class Outcome:
         return 1 if self.failed else 0
 
 
-class Session:
+class Driver:
     """Ray starts when it is first needed, so that bad input is refused without it.
 
     With no address it is an embedded one, and ranks get this process's environment as it is now.
@@ -51,18 +51,18 @@ class Session:
         self._resources = ExitStack()
         self._connected = False
         self._embedded_folder: str | None = None
-        self._crew: Crew | None = None
+        self._pool: NodePool | None = None
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "Driver":
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._resources:
             if self._address is not None:  # an embedded Ray ends all that is below it
                 self._release()
-        self._connected, self._crew = False, None
+        self._connected, self._pool = False, None
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
         self._connect()
         from ..compute.placement import live_nodes
 
@@ -79,19 +79,19 @@ class Session:
         profile: bool = False,
     ) -> Outcome:
         """`resume` runs what `out` lacks of the same plan. `extend` also lets the plan add configs and repeats."""
-        with Ledger(out, run_record(plan, fresh, profile), resume=resume, extend=extend) as ledger:
-            done = ledger.results()
+        with RunWriter(out, run_record(plan, fresh, profile), resume=resume, extend=extend) as writer:
+            done = writer.results()
             missing = [trial for trial in plan.trials if trial.id not in done]
             if resume:
                 say(f"{out} has {len(plan.trials) - len(missing)} of {len(plan.trials)} trials")
             if missing:
-                self._execute(plan, missing, ledger, fresh, profile)
-            done = ledger.results()
+                self._execute(plan, missing, writer, fresh, profile)
+            done = writer.results()
         ok = [trial.id for trial in plan.trials if trial.id in done and done[trial.id].get("status") == "ok"]
         return Outcome(out, ok, [trial.id for trial in plan.trials if trial.id not in ok])
 
-    def _execute(self, plan: Plan, missing: list[PlannedTrial], ledger: Ledger, fresh: bool, profile: bool) -> None:
-        before = ledger.hosts()
+    def _execute(self, plan: Plan, missing: list[PlannedTrial], writer: RunWriter, fresh: bool, profile: bool) -> None:
+        before = writer.hosts()
         lanes = self._reserve(plan, before)
         hosts = {member.node.host for lane in lanes for member in lane}
         new = sorted(hosts - before)
@@ -101,7 +101,7 @@ class Session:
 
         plan = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
         try:
-            Execution(plan, ledger, self._origin(), fresh, profile, notes).run(missing, lanes)
+            Execution(plan, writer, self._origin(), fresh, profile, notes).run(missing, lanes)
         except BaseException as error:
             if not isinstance(error, Interrupted):  # a node may be lost, so the next plan reserves anew
                 self._release()
@@ -113,10 +113,10 @@ class Session:
             self._embedded_folder = self._resources.enter_context(connect(self._address, self._runtime_env))
             self._connected = True
 
-    def _suitable_nodes(self, plan: Plan) -> list[Node]:
+    def _suitable_nodes(self, plan: Plan) -> list[ClusterNode]:
         embedded = self._address is None
         if embedded:
-            own = Node("", socket.gethostname(), LOOPBACK, len(allowed_cores()), local_gpus())
+            own = ClusterNode("", socket.gethostname(), LOOPBACK, len(allowed_cores()), local_gpus())
             if reason := refusal([own], plan, embedded):
                 raise InputError(reason)
         deadline, seen = time.monotonic() + self._wait_s, None
@@ -137,19 +137,19 @@ class Session:
             say(f"note: parallel is {count // size}, not {plan.parallel}: each lane needs its own nodes and repeats")
         if len(same := [node for node in candidates if node.host in earlier_hosts]) >= count:
             candidates = same
-        held = [member for member in self._crew.members if member.node in candidates] if self._crew else []
+        held = [member for member in self._pool.members if member.node in candidates] if self._pool else []
         if len(held) < count:
-            from ..compute.placement import Crew
+            from ..compute.placement import NodePool
 
             self._release()
-            self._crew = Crew(candidates, count, self._embedded_folder)
-            held = self._crew.members
+            self._pool = NodePool(candidates, count, self._embedded_folder)
+            held = self._pool.members
         return [held[first : first + size] for first in range(0, count, size)]
 
     def _release(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew:
-            crew.release()
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.release()
 
     def _origin(self) -> "Origin":
         from ..compute.placement import has_uploaded_folder
@@ -171,5 +171,5 @@ def run_plan(
     fresh: bool = False,
     profile: bool = False,
 ) -> Outcome:
-    with Session(address, wait_s) as session:
+    with Driver(address, wait_s) as session:
         return session.run(plan, out, resume=resume, fresh=fresh, profile=profile)

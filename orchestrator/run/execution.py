@@ -17,9 +17,9 @@ from stallscope.settings import as_text, environment, script_args
 from ..compute.placement import Member
 from ..node.actor import Origin, Request
 from ..sweep.plan import Plan, PlannedTrial
-from .ledger import Ledger, secrets_in
 from .progress import Progress, say
-from .trial import DEFAULT_TIMEOUT_S, Trial
+from .trial import DEFAULT_TIMEOUT_S, RunningTrial
+from .writer import RunWriter, secrets_in
 
 
 def _labels(configs: list[ConfigRecord]) -> dict[str, str]:
@@ -35,7 +35,7 @@ def _labels(configs: list[ConfigRecord]) -> dict[str, str]:
 @dataclass
 class Execution:
     plan: Plan
-    ledger: Ledger
+    writer: RunWriter
     origin: Origin
     fresh: bool
     profile: bool
@@ -49,7 +49,7 @@ class Execution:
         self._secrets = secrets_in(self.plan)
         self._redactor = Redactor(self._secrets)
         configs = self._redactor.record(self.plan.configs)
-        self.ledger.begin(configs)
+        self.writer.begin(configs)
         labels = _labels(configs)
         done = len(self.plan.trials) - len(trials)
         self._progress = Progress({t.id: t.config for t in trials}, labels, done, self.plan.steps, len(lanes))
@@ -60,7 +60,7 @@ class Execution:
             raise Interrupted(f"interrupted. {self._how_to_go_on()}", self._signal)
 
     def _how_to_go_on(self) -> str:
-        count, path = len(self.ledger.results()), self.ledger.run.path
+        count, path = len(self.writer.results()), self.writer.run.path
         return f"{count} of {len(self.plan.trials)} trials are in {path}; add --resume --out {path} to run the rest."
 
     @contextmanager
@@ -87,22 +87,22 @@ class Execution:
                     self._run_trial(planned, members)
         except OSError as error:
             self._stop.set()
-            message = f"cannot write to {self.ledger.run.path}: {error.strerror}. {self._how_to_go_on()}"
+            message = f"cannot write to {self.writer.run.path}: {error.strerror}. {self._how_to_go_on()}"
             raise StallscopeError(message) from None
         except BaseException:
             self._stop.set()
             raise
 
     def _run_trial(self, planned: PlannedTrial, members: list[Member]) -> None:
-        trial = Trial(planned, self._request(planned), members, self._stop)
+        trial = RunningTrial(planned, self._request(planned), members, self._stop)
         timeout_s = self.plan.timeout_s or DEFAULT_TIMEOUT_S
-        with self.ledger.staging(planned.id) as staged:
+        with self.writer.staging(planned.id) as staged:
             found = trial.run(staged, timeout_s, lambda steps: self._progress.running(planned.id, steps))
             if found is None:
                 return
             found["notes"] += self.notes
             record: TrialRecord = self._redactor.record(found)
-            self.ledger.commit(record)
+            self.writer.commit(record)
         self._progress.finished(record)
         if trial.gone and record["failure"]["kind"] != "host_oom":  # on other nodes, the rest would not be comparable
             raise StallscopeError(f"{record['failure']['message']}. {self._how_to_go_on()}")

@@ -23,7 +23,7 @@ _ANSWER_S = 60
 _COLLECT_S = 600
 
 
-class Trial:
+class RunningTrial:
     def __init__(self, planned: PlannedTrial, request: Request, members: list[Member], stop: threading.Event) -> None:
         nodes, ranks_per_node = shape(request.settings)
         self._request, self._stop = request, stop

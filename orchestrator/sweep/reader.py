@@ -18,7 +18,7 @@ from stallscope.settings.parse import in_order, parse_key, parse_value
 
 from .keys import DEFAULT_REPEATS, KEYS, SECTIONS
 from .plan import Plan, check_trial_count, make_plan, workload_script
-from .yaml_tree import Node, load
+from .yaml_tree import YamlNode, load
 
 MAX_MISTAKES = 50
 _PROGRAMS = ("script", "workload", "module")
@@ -68,7 +68,7 @@ class _Sweep:
         return InputError("\n  ".join(lines))
 
     @contextmanager
-    def at(self, node: Node, key: str | None = None) -> Iterator[None]:
+    def at(self, node: YamlNode, key: str | None = None) -> Iterator[None]:
         try:
             yield
         except InputError as error:
@@ -76,7 +76,7 @@ class _Sweep:
                 raise
             self.mistake(node.line, f"{key}: {error}" if key else str(error))
 
-    def read(self, root: Node) -> None:
+    def read(self, root: YamlNode) -> None:
         for name, node in root.pairs or []:
             with self.at(name):
                 key = _key_text(name).lower()
@@ -100,7 +100,7 @@ class _Sweep:
             return InputError(f"unknown key {key!r}. The keys are {', '.join([*KEYS, *SECTIONS])}")
         return InputError(f"unknown key {key!r}. Did you mean {close}{', under base or vary' * (close in TABLE)}?")
 
-    def _read_key(self, key: str, node: Node) -> None:
+    def _read_key(self, key: str, node: YamlNode) -> None:
         parse = KEYS[key].kind.parse
         if node.empty and key not in _PROGRAMS:
             return
@@ -112,7 +112,7 @@ class _Sweep:
             else:
                 self.values[key] = parse(_text(_single(node)).strip())
 
-    def _read_section(self, section: str, node: Node) -> None:
+    def _read_section(self, section: str, node: YamlNode) -> None:
         lines: dict[str, int] = {}
         for name, place, value in self._flattened(section, node, ""):
             with self.at(place):
@@ -122,7 +122,7 @@ class _Sweep:
                 lines[key] = self.lines[key] = place.line
                 self._read_setting(section, key, value)
 
-    def _flattened(self, section: str, node: Node, prefix: str) -> Iterator[tuple[str, Node, Node]]:
+    def _flattened(self, section: str, node: YamlNode, prefix: str) -> Iterator[tuple[str, YamlNode, YamlNode]]:
         """Dotted names, whether they were written dotted, nested or as a list of `- key: value`."""
         if node.pairs is None and not node.items and not node.empty and node.items != []:
             self.mistake(node.line, f"{section} takes `setting: value` lines, not {node.text!r}")
@@ -136,7 +136,7 @@ class _Sweep:
             else:
                 yield prefix + name.text.strip(), name, value
 
-    def _read_setting(self, section: str, key: str, node: Node) -> None:
+    def _read_setting(self, section: str, key: str, node: YamlNode) -> None:
         items = _listed(node)
         if not items:
             raise InputError(f"{key} has an empty list: give it a value, or remove it")
@@ -210,28 +210,28 @@ def _without_repeats(values: list[Value]) -> list[Value]:
     return list({(type(value), as_text(value)): value for value in values}.values())
 
 
-def _key_text(node: Node) -> str:
+def _key_text(node: YamlNode) -> str:
     if node.text is None:
         raise InputError("a key must be plain text")
     return node.text.strip()
 
 
-def _listed(node: Node) -> list[Node]:
+def _listed(node: YamlNode) -> list[YamlNode]:
     return [node] if node.items is None else node.items
 
 
-def _single(node: Node) -> Node:
+def _single(node: YamlNode) -> YamlNode:
     return node.items[0] if node.items and len(node.items) == 1 else node
 
 
-def _text(node: Node) -> str:
+def _text(node: YamlNode) -> str:
     if node.text is None:
         found = "a list" if node.pairs is None else "`key: value`"
         raise InputError(f"expected one value, and found {found}: put it in quotes if it is text")
     return node.text
 
 
-def _words(node: Node) -> list[str]:
+def _words(node: YamlNode) -> list[str]:
     """The script's arguments. One string is split as a shell would, and so is an unquoted `- --lr 0.1` in a list."""
     if node.pairs is not None:
         raise InputError("it takes a list or one string. For `flag: value` lines, put args under base")

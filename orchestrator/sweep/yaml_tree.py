@@ -30,14 +30,14 @@ _QUOTED_OR_ODD_SPACE = re.compile(r"""(?<![^\s\[{,])("(?:[^"\\\n]|\\.)*"|'[^'\n]
 
 
 @dataclass
-class Node:
+class YamlNode:
     """A scalar has `text`, a list has `items` and a mapping has `pairs`, in which a key may repeat."""
 
     line: int
     text: str | None = None
     quoted: bool = False
-    items: list["Node"] | None = None
-    pairs: list[tuple["Node", "Node"]] | None = None
+    items: list["YamlNode"] | None = None
+    pairs: list[tuple["YamlNode", "YamlNode"]] | None = None
     size: int = field(default=1, repr=False)  # values in here, with aliases written out
     depth: int = field(default=0, repr=False)
 
@@ -50,7 +50,7 @@ class _Refusal(Exception):
     """A line, and what is wrong there."""
 
 
-def load(path: Path) -> Node:
+def load(path: Path) -> YamlNode:
     text = _tidy(_decode(path, _read(path)))
     try:
         documents = list(_documents(iter(YAML(typ="safe", pure=True).parse(text))))
@@ -113,7 +113,7 @@ def _syntax_mistake(error: Any, text: str) -> str:
     )
 
 
-def _documents(stream: Iterator[Any]) -> Iterator[Node]:
+def _documents(stream: Iterator[Any]) -> Iterator[YamlNode]:
     for event in stream:
         if isinstance(event, events.DocumentStartEvent):
             root = _Builder(stream).node(next(stream), 0)
@@ -126,10 +126,10 @@ class _Builder:
 
     def __init__(self, stream: Iterator[Any]) -> None:
         self._stream = stream
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = 0
 
-    def node(self, event: Any, depth: int) -> Node:
+    def node(self, event: Any, depth: int) -> YamlNode:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
@@ -141,18 +141,20 @@ class _Builder:
         if event.tag and not event.tag.endswith((":str", ":int", ":float", ":bool", ":seq", ":map", ":null")):
             raise _Refusal(line, f"the tag {event.tag} means nothing here: put it in quotes if it is text")
         if isinstance(event, events.ScalarEvent):
-            node = Node(line, event.value, quoted=bool(event.style) or (event.tag or "").endswith(":str"))
+            node = YamlNode(line, event.value, quoted=bool(event.style) or (event.tag or "").endswith(":str"))
         else:
             node = self._collection(event, line, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _collection(self, start: Any, line: int, depth: int) -> Node:
+    def _collection(self, start: Any, line: int, depth: int) -> YamlNode:
         children = []
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
             children.append(self.node(event, depth + 1))
-        node = Node(line, size=1 + sum(c.size for c in children), depth=1 + max((c.depth for c in children), default=0))
+        node = YamlNode(
+            line, size=1 + sum(c.size for c in children), depth=1 + max((c.depth for c in children), default=0)
+        )
         if isinstance(start, events.SequenceStartEvent):
             node.items = children
         else:
@@ -167,7 +169,7 @@ class _Builder:
             raise _Refusal(line, f"the file is past the limit of {MAX_VALUES} keys and values, aliases included")
 
 
-def _merged(pairs: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
+def _merged(pairs: list[tuple[YamlNode, YamlNode]]) -> list[tuple[YamlNode, YamlNode]]:
     """The pairs, with each `<<` replaced by those that it brings in and no other pair overrides."""
     result = [(key, value) for key, value in pairs if key.text != "<<"]
     for source in (source for key, value in pairs if key.text == "<<" for source in value.items or [value]):

@@ -14,7 +14,7 @@ from .output import check_output, emit, is_stdout, write_file
 from .report import RunPath
 
 if TYPE_CHECKING:
-    from stallscope.analysis.data.trial import Run, Trial
+    from stallscope.analysis.data.trial import Run, StoredTrial
 
 MOST_RANK_STEPS = 50_000  # about 50 MB, which Perfetto opens in seconds
 _RANGE = re.compile(r"([0-9]{1,10})(?:\s*-\s*([0-9]{1,10}))?")
@@ -62,7 +62,7 @@ def export(
         emit(text, output)
 
 
-def _trial(run: "Run", name: str | None) -> "Trial":
+def _trial(run: "Run", name: str | None) -> "StoredTrial":
     matching = [trial for trial in run.trials if name in (None, trial.id, trial.record["config"])]
     if not matching:
         known = ", ".join(trial.id for trial in run.trials[:12]) + (", ..." if len(run.trials) > 12 else "")

@@ -137,7 +137,7 @@ def _executor(
     target: "Target | None", folder: Path, wait_s: float | None, resume: bool, **how: bool
 ) -> Iterator["Execute"]:
     """The first plan makes the folder, unless it is resumed. The later ones extend it."""
-    from stallscope.orchestrator.run.driver import Session
+    from stallscope.orchestrator.run.driver import Driver
 
     def extends(plan: "Plan") -> bool:
         return resume or len(plan.trials) > 1
@@ -154,7 +154,7 @@ def _executor(
     if target:
         yield submit
     else:
-        with Session() as session:
+        with Driver() as session:
             yield lambda plan: session.run(plan, folder, extend=extends(plan), **how)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.analysis.attribution.budget import Budget, budget_of
-from stallscope.analysis.data.trial import Trial, load_run
+from stallscope.analysis.data.trial import StoredTrial, load_run
 from stallscope.analysis.report.trials import Entry, trial_entry
 from stallscope.orchestrator.sweep.plan import Plan, PlannedTrial
 from stallscope.schema import Settings
@@ -27,7 +27,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Result:
-    trial: Trial
+    trial: StoredTrial
     budget: Budget | None
     entry: Entry
 
@@ -93,7 +93,7 @@ class Trials:
         return results
 
 
-def _result(trial: Trial) -> Result:
+def _result(trial: StoredTrial) -> Result:
     budget = budget_of(trial)
     return Result(trial, budget, trial_entry(trial, budget))
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stallscope.orchestrator.run.ledger import run_record
+from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.store.files import write_json
 from stallscope.store.layout import RunFolder

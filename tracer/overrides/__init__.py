@@ -6,7 +6,7 @@
 from stallscope.schema import Settings
 from stallscope.schema.records import Effect
 
-from .ledger import Ledger, finish
+from .effects import EffectLog, finish
 
 __all__ = ["finish", "install"]
 
@@ -16,8 +16,8 @@ def install(settings: Settings, effects: dict[str, Effect]) -> None:
         return
     from . import batches, copies, ddp, groups, loaders, synthetic, threads  # these import torch
 
-    ledger = Ledger(settings, effects)
+    log = EffectLog(settings, effects)
     for part in (threads, loaders, batches, synthetic, copies, ddp, groups):
-        if keys := part.keys(ledger):
-            with ledger.guard(*keys):
-                part.install(ledger)
+        if keys := part.keys(log):
+            with log.guard(*keys):
+                part.install(log)

@@ -13,17 +13,17 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stallscope.settings.combine import Conflict, batch_per_rank
 
-from .ledger import Ledger
+from .effects import EffectLog
 from .loaders import NO_LOADER, after_construction
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among("batch.per_rank", "batch.global")
+def keys(log: EffectLog) -> list[str]:
+    return log.among("batch.per_rank", "batch.global")
 
 
-def install(ledger: Ledger) -> None:
-    ledger.expect(keys(ledger), NO_LOADER)
-    sizes = _Sizes(ledger)
+def install(log: EffectLog) -> None:
+    log.expect(keys(log), NO_LOADER)
+    sizes = _Sizes(log)
     next_index = _BaseDataLoaderIter._next_index
 
     @functools.wraps(next_index)
@@ -39,9 +39,9 @@ def install(ledger: Ledger) -> None:
 class _Sizes:
     """Sets the size, and judges by the batches that come: a custom sampler may ignore its own `batch_size`."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._key = keys(ledger)[0]
+    def __init__(self, log: EffectLog) -> None:
+        self._log = log
+        self._key = keys(log)[0]
         self._wanted: int | None = None
         self._ranks = 1
         self._seen: Counter[int] = Counter()
@@ -49,13 +49,13 @@ class _Sizes:
 
     def resize(self, loader: Any) -> None:
         self._ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
-        with self._ledger.guard(self._key):
+        with self._log.guard(self._key):
             try:
-                self._wanted = batch_per_rank({key: self._ledger.get(key) for key in keys(self._ledger)}, self._ranks)
+                self._wanted = batch_per_rank({key: self._log.get(key) for key in keys(self._log)}, self._ranks)
             except Conflict as conflict:
-                for key in keys(self._ledger):
-                    self._ledger.turn_off(key, str(conflict))
-            if self._key in self._ledger and self._wanted:
+                for key in keys(self._log):
+                    self._log.turn_off(key, str(conflict))
+            if self._key in self._log and self._wanted:
                 _set_size(loader, self._wanted)
 
     def saw(self, size: int) -> None:
@@ -65,12 +65,12 @@ class _Sizes:
         self._usual = size
         value = size * self._ranks if self._key == "batch.global" else size
         if size == self._wanted:
-            self._ledger.applied(self._key, f"{size} on each rank" if self._key == "batch.global" else None)
+            self._log.applied(self._key, f"{size} on each rank" if self._key == "batch.global" else None)
         elif size:
             note = f"most batches held {size} samples: the batch sampler keeps its own size, or the data is too small"
-            self._ledger.missed(self._key, note, value)
+            self._log.missed(self._key, note, value)
         else:
-            self._ledger.missed(self._key, "the dataset makes its own batches: vary the script's flag with args.*")
+            self._log.missed(self._key, "the dataset makes its own batches: vary the script's flag with args.*")
 
 
 def _set_size(loader: Any, size: int) -> None:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from ..probes.methods import replace_method
-from .ledger import Ledger
+from .effects import EffectLog
 
 _KEY = "memory.non_blocking"
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among(_KEY)
+def keys(log: EffectLog) -> list[str]:
+    return log.among(_KEY)
 
 
-def install(ledger: Ledger) -> None:
-    ledger.missed(_KEY, "nothing was copied to a GPU")
+def install(log: EffectLog) -> None:
+    log.missed(_KEY, "nothing was copied to a GPU")
     if torch.backends.cuda.is_built():  # `is_available` would start the driver ahead of the script
-        replace_method("to", lambda copy: overridden(ledger, copy, goes_to_gpu))
-        replace_method("cuda", lambda copy: overridden(ledger, copy, lambda *_: True))
+        replace_method("to", lambda copy: overridden(log, copy, goes_to_gpu))
+        replace_method("cuda", lambda copy: overridden(log, copy, lambda *_: True))
 
 
 def goes_to_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -31,8 +31,8 @@ def goes_to_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return type(target) is int or (isinstance(target, str | torch.device) and str(target).startswith("cuda"))
 
 
-def overridden(ledger: Ledger, copy: Callable[..., Any], to_gpu: Callable[..., bool]) -> Callable[..., Any]:
-    wanted = ledger.get(_KEY)
+def overridden(log: EffectLog, copy: Callable[..., Any], to_gpu: Callable[..., bool]) -> Callable[..., Any]:
+    wanted = log.get(_KEY)
     seen = False
 
     @functools.wraps(copy)
@@ -42,7 +42,7 @@ def overridden(ledger: Ledger, copy: Callable[..., Any], to_gpu: Callable[..., b
             return copy(self, *args, **kwargs)
         if not seen:
             seen = True
-            ledger.applied(_KEY)
+            log.applied(_KEY)
         place = next((place for place, arg in enumerate(args) if isinstance(arg, bool)), None)
         if place is None:
             return copy(self, *args, **{**kwargs, "non_blocking": wanted})

@@ -13,45 +13,45 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stallscope.units import parse_size
 
-from .ledger import Ledger
+from .effects import EffectLog
 
 _BUCKET_KEYS = ("network.bucket_size", "memory.gradient_as_bucket_view")
 _HOOK_KEYS = ("network.sync", "network.compression")
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among(*_BUCKET_KEYS, *_HOOK_KEYS)
+def keys(log: EffectLog) -> list[str]:
+    return log.among(*_BUCKET_KEYS, *_HOOK_KEYS)
 
 
-def install(ledger: Ledger) -> None:
-    ledger.expect(keys(ledger), "the script made no DistributedDataParallel model")
+def install(log: EffectLog) -> None:
+    log.expect(keys(log), "the script made no DistributedDataParallel model")
     construct = DistributedDataParallel.__init__
     signature = inspect.signature(construct)
-    hooks = _Hooks(ledger) if ledger.among(*_HOOK_KEYS) else None
+    hooks = _Hooks(log) if log.among(*_HOOK_KEYS) else None
 
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        with ledger.guard(*_BUCKET_KEYS):
+        with log.guard(*_BUCKET_KEYS):
             call = signature.bind(self, *args, **kwargs)
-            _set_buckets(ledger, call.arguments)
+            _set_buckets(log, call.arguments)
             args, kwargs = call.args[1:], call.kwargs
         construct(self, *args, **kwargs)
         for key in _BUCKET_KEYS:
-            ledger.applied(key)
+            log.applied(key)
         if hooks:
-            with ledger.guard(*_HOOK_KEYS):
+            with log.guard(*_HOOK_KEYS):
                 hooks.attach(self)
 
     DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign]
 
 
-def _set_buckets(ledger: Ledger, arguments: dict[str, Any]) -> None:
-    if "network.bucket_size" in ledger:
-        arguments["bucket_cap_mb"] = parse_size(ledger.get("network.bucket_size")) / 2**20
+def _set_buckets(log: EffectLog, arguments: dict[str, Any]) -> None:
+    if "network.bucket_size" in log:
+        arguments["bucket_cap_mb"] = parse_size(log.get("network.bucket_size")) / 2**20
         arguments.pop("bucket_cap_mb_list", None)
-    if "memory.gradient_as_bucket_view" in ledger:
-        arguments["gradient_as_bucket_view"] = ledger.get("memory.gradient_as_bucket_view")
+    if "memory.gradient_as_bucket_view" in log:
+        arguments["gradient_as_bucket_view"] = log.get("memory.gradient_as_bucket_view")
 
 
 @dataclass
@@ -73,8 +73,8 @@ class _Hooks:
     for a bad one, `_set_comm_hook_name` keeps DDP's log true, and `_use_python_reducer` hands hooks no bucket.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, log: EffectLog) -> None:
+        self._log = log
         self._register = register = DistributedDataParallel.register_comm_hook
         register_builtin = DistributedDataParallel._register_builtin_comm_hook
         get_state = DistributedDataParallel.__getstate__
@@ -103,25 +103,25 @@ class _Hooks:
         DistributedDataParallel._register_builtin_comm_hook = _register_builtin_comm_hook  # type: ignore[method-assign]
 
     def attach(self, model: Any) -> None:
-        ledger = self._ledger
+        log = self._log
         if model._comm_hooks:
             self._give_way(model._comm_hooks[0][0])
             return
         if model.process_group.size() == 1:
-            ledger.expect(ledger.among(*_HOOK_KEYS), "one rank sends no gradients")
+            log.expect(log.among(*_HOOK_KEYS), "one rank sends no gradients")
             return
-        silent = ledger.get("network.sync") is False
+        silent = log.get("network.sync") is False
         if silent and model._use_python_reducer:
-            ledger.turn_off("network.sync", "the compiled Python reducer sends the gradients itself")
+            log.turn_off("network.sync", "the compiled Python reducer sends the gradients itself")
             return
-        if hook := debugging_hooks.noop_hook if silent else _COMPRESSORS.get(ledger.get("network.compression")):
+        if hook := debugging_hooks.noop_hook if silent else _COMPRESSORS.get(log.get("network.compression")):
             group = None if model.process_group is dist.group.WORLD else model.process_group  # None can be pickled
             self._register(model, _Slot(hook, group), _call_slot)
             model.logger._set_comm_hook_name(hook.__qualname__)
         for key in _HOOK_KEYS:
-            ledger.applied(key)
+            log.applied(key)
         if silent:
-            ledger.missed("network.compression", "network.sync is false, so no gradients are sent")
+            log.missed("network.compression", "network.sync is false, so no gradients are sent")
 
     def _hand_over(self, model: Any, state: object, hook: Callable[..., Any]) -> bool:
         """False where the model has no hook of ours to replace."""
@@ -137,6 +137,6 @@ class _Hooks:
 
     def _give_way(self, hook: Callable[..., Any]) -> None:
         note = f"the script has a comm hook of its own, {hook.__qualname__}, and a model takes only one"
-        self._ledger.missed("network.compression", note)
-        if self._ledger.get("network.sync") is False:
-            self._ledger.missed("network.sync", note, True)
+        self._log.missed("network.compression", note)
+        if self._log.get("network.sync") is False:
+            self._log.missed("network.sync", note, True)

@@ -15,31 +15,31 @@ from stallscope.settings.combine import uncapped_transports
 from stallscope.units import parse_bandwidth
 
 from . import process
-from .ledger import Ledger, finish, launch_shape
+from .effects import EffectLog, finish, launch_shape
 from .pacing import Pacer
 
 _BACKEND, _BANDWIDTH = "network.backend", "network.bandwidth"
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return [key for key in ledger if key in (_BACKEND, _BANDWIDTH) or process.depends_on_groups(key)]
+def keys(log: EffectLog) -> list[str]:
+    return [key for key in log if key in (_BACKEND, _BANDWIDTH) or process.depends_on_groups(key)]
 
 
-def install(ledger: Ledger) -> None:
-    ledger.expect(ledger.among(_BACKEND, _BANDWIDTH), "the script made no process group")
-    if _BACKEND in ledger:
-        _override_backend(ledger)
-    cap = _Cap(ledger)
+def install(log: EffectLog) -> None:
+    log.expect(log.among(_BACKEND, _BANDWIDTH), "the script made no process group")
+    if _BACKEND in log:
+        _override_backend(log)
+    cap = _Cap(log)
     # Private: every group is made here, also by modules that imported `new_group` before we could wrap it.
     make_group = distributed_c10d._new_process_group_helper
 
     @functools.wraps(make_group)
     def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        with ledger.guard(_BANDWIDTH):
+        with log.guard(_BANDWIDTH):
             cap.before_group()
         made = make_group(*args, **kwargs)
         if isinstance(group := made[0], dist.ProcessGroup):  # a rank outside a new group gets a marker
-            with ledger.guard(*keys(ledger)):
+            with log.guard(*keys(log)):
                 backends = set(re.findall(r":(\w+)", dist.get_backend_config(group)))
                 process.backends.update(backends)
                 cap.after_group(group.size(), backends)
@@ -49,22 +49,22 @@ def install(ledger: Ledger) -> None:
     distributed_c10d._new_process_group_helper = _new_process_group_helper
 
 
-def _override_backend(ledger: Ledger) -> None:
+def _override_backend(log: EffectLog) -> None:
     initialise = dist.init_process_group
 
     @functools.wraps(initialise)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        with ledger.guard(_BACKEND):
-            if ledger.get(_BACKEND) == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
-                ledger.turn_off(_BACKEND, "NCCL needs a GPU and a CUDA build of torch")
-            if _BACKEND in ledger:
+        with log.guard(_BACKEND):
+            if log.get(_BACKEND) == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+                log.turn_off(_BACKEND, "NCCL needs a GPU and a CUDA build of torch")
+            if _BACKEND in log:
                 call = inspect.signature(initialise).bind(*args, **kwargs)
-                if call.arguments.get("backend") != ledger.get(_BACKEND):
-                    call.arguments["backend"] = ledger.get(_BACKEND)
+                if call.arguments.get("backend") != log.get(_BACKEND):
+                    call.arguments["backend"] = log.get(_BACKEND)
                     call.arguments.pop("pg_options", None)  # they belong to the script's own backend
                 args, kwargs = call.args, call.kwargs
         initialise(*args, **kwargs)
-        ledger.applied(_BACKEND)
+        log.applied(_BACKEND)
 
     dist.init_process_group = distributed_c10d.init_process_group = init_process_group
 
@@ -77,32 +77,32 @@ def sockets_only(bandwidth: str, nodes: int) -> dict[str, str]:
 
 
 class _Cap:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._rate = parse_bandwidth(ledger.get(_BANDWIDTH))
+    def __init__(self, log: EffectLog) -> None:
+        self._log = log
+        self._rate = parse_bandwidth(log.get(_BANDWIDTH))
         self._pacer: Pacer | None = None
         self._has_peers = False
 
     def before_group(self) -> None:
         """NCCL reads its variables later than this, and a script sets its own earlier."""
-        if self._rate and _BANDWIDTH in self._ledger:
+        if self._rate and _BANDWIDTH in self._log:
             nodes, local_ranks = launch_shape()
             if dist.is_nccl_available():
-                os.environ.update(sockets_only(self._ledger.get(_BANDWIDTH), nodes))
-            self._pacer = self._pacer or Pacer(self._rate, nodes, local_ranks, self._ledger.guard(_BANDWIDTH))
+                os.environ.update(sockets_only(self._log.get(_BANDWIDTH), nodes))
+            self._pacer = self._pacer or Pacer(self._rate, nodes, local_ranks, self._log.guard(_BANDWIDTH))
 
     def after_group(self, ranks: int, backends: set[str]) -> None:
         self._has_peers = self._has_peers or ranks > 1
-        if _BANDWIDTH not in self._ledger:
+        if _BANDWIDTH not in self._log:
             return
         if not self._has_peers:
-            self._ledger.missed(_BANDWIDTH, "one rank has no one to send to")
+            self._log.missed(_BANDWIDTH, "one rank has no one to send to")
         elif self._pacer is None:
-            self._ledger.applied(_BANDWIDTH)
+            self._log.applied(_BANDWIDTH)
         elif others := backends - {"gloo", "nccl"}:
             self._pacer.stop()
-            self._ledger.turn_off(_BANDWIDTH, f"the cap reaches only TCP sockets, and the backend is {min(others)}")
+            self._log.turn_off(_BANDWIDTH, f"the cap reaches only TCP sockets, and the backend is {min(others)}")
         else:
             self._pacer.start(meshed="gloo" in backends)
             forced = "; NCCL was forced onto sockets" * ("nccl" in process.backends)
-            self._ledger.applied(_BANDWIDTH, self._pacer.scope + forced)
+            self._log.applied(_BANDWIDTH, self._pacer.scope + forced)

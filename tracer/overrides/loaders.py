@@ -16,13 +16,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 from stallscope.settings.combine import WORKER_KEYS
 
 from ..probes.loader_classes import for_each_loader_class
-from .ledger import Ledger
+from .effects import EffectLog
 
 NO_LOADER = "the script iterated over no DataLoader"
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among("loader.num_workers", *WORKER_KEYS, "memory.pin")
+def keys(log: EffectLog) -> list[str]:
+    return log.among("loader.num_workers", *WORKER_KEYS, "memory.pin")
 
 
 def after_construction(adjust: Callable[[Any], None]) -> None:
@@ -50,27 +50,27 @@ def set_workers(loader: Any, workers: int) -> None:
         loader.multiprocessing_context = None
 
 
-def install(ledger: Ledger) -> None:
-    ledger.expect(keys(ledger), NO_LOADER)
+def install(log: EffectLog) -> None:
+    log.expect(keys(log), NO_LOADER)
     with_workers = False
 
     def adjust(loader: Any) -> None:
-        with ledger.guard(*keys(ledger)):
-            _adjust_workers(ledger, loader)
+        with log.guard(*keys(log)):
+            _adjust_workers(log, loader)
 
     def opening(self: Any, iterate: Callable[[Any], Any]) -> Any:
         nonlocal with_workers
         if get_worker_info() is not None:
             return iterate(self)
         adjust(self)
-        with ledger.guard(*keys(ledger)):
+        with log.guard(*keys(log)):
             with_workers = with_workers or self.num_workers > 0
-            _record_workers(ledger, self, with_workers)
-            _pin(ledger, self)
-        if "memory.sharing_strategy" not in ledger or not self.num_workers:
+            _record_workers(log, self, with_workers)
+            _pin(log, self)
+        if "memory.sharing_strategy" not in log or not self.num_workers:
             return iterate(self)
         own_init = self.worker_init_fn  # only borrowed: Lightning adds its seeding where it finds none
-        vars(self)["worker_init_fn"] = _SharingInit(ledger.get("memory.sharing_strategy"), own_init)
+        vars(self)["worker_init_fn"] = _SharingInit(log.get("memory.sharing_strategy"), own_init)
         try:
             return iterate(self)
         finally:
@@ -84,43 +84,43 @@ def install(ledger: Ledger) -> None:
     for_each_loader_class(follow)
 
 
-def _adjust_workers(ledger: Ledger, loader: Any) -> None:
-    if ledger.get("loader.data") == "synthetic":
+def _adjust_workers(log: EffectLog, loader: Any) -> None:
+    if log.get("loader.data") == "synthetic":
         set_workers(loader, 0)
-    elif "loader.num_workers" in ledger:
-        set_workers(loader, ledger.get("loader.num_workers"))
+    elif "loader.num_workers" in log:
+        set_workers(loader, log.get("loader.num_workers"))
     if not loader.num_workers:
         return
     for option in ("prefetch_factor", "persistent_workers"):
-        vars(loader)[option] = ledger.get(f"loader.{option}", getattr(loader, option))
-    if "loader.start_method" in ledger:
-        loader.multiprocessing_context = multiprocessing.get_context(ledger.get("loader.start_method"))
-    if "memory.sharing_strategy" in ledger:
-        torch.multiprocessing.set_sharing_strategy(ledger.get("memory.sharing_strategy"))
+        vars(loader)[option] = log.get(f"loader.{option}", getattr(loader, option))
+    if "loader.start_method" in log:
+        loader.multiprocessing_context = multiprocessing.get_context(log.get("loader.start_method"))
+    if "memory.sharing_strategy" in log:
+        torch.multiprocessing.set_sharing_strategy(log.get("memory.sharing_strategy"))
 
 
-def _record_workers(ledger: Ledger, loader: Any, with_workers: bool) -> None:
-    if loader.num_workers != ledger.get("loader.num_workers"):
-        ledger.missed("loader.num_workers", "synthetic data needs no workers", loader.num_workers)
+def _record_workers(log: EffectLog, loader: Any, with_workers: bool) -> None:
+    if loader.num_workers != log.get("loader.num_workers"):
+        log.missed("loader.num_workers", "synthetic data needs no workers", loader.num_workers)
     elif loader.num_workers > 1 and isinstance(loader.dataset, IterableDataset):
-        ledger.applied("loader.num_workers", "each worker repeats an IterableDataset unless it shards itself")
+        log.applied("loader.num_workers", "each worker repeats an IterableDataset unless it shards itself")
     else:
-        ledger.applied("loader.num_workers")
+        log.applied("loader.num_workers")
     for key in WORKER_KEYS:
         if with_workers:
-            ledger.applied(key)
+            log.applied(key)
         else:
-            ledger.missed(key, "no loader has workers")
+            log.missed(key, "no loader has workers")
 
 
-def _pin(ledger: Ledger, loader: Any) -> None:
-    if "memory.pin" not in ledger:
+def _pin(log: EffectLog, loader: Any) -> None:
+    if "memory.pin" not in log:
         return
     if torch.accelerator.is_available():
-        vars(loader)["pin_memory"] = ledger.get("memory.pin")
-        ledger.applied("memory.pin")
+        vars(loader)["pin_memory"] = log.get("memory.pin")
+        log.applied("memory.pin")
     else:
-        ledger.missed("memory.pin", "there is no GPU to pin memory for", False)
+        log.missed("memory.pin", "there is no GPU to pin memory for", False)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from stallscope.schema.records import Effect
 from stallscope.settings import environment
 from stallscope.settings.kinds import core_list, core_numbers
 
-from .ledger import Ledger, launch_shape
+from .effects import EffectLog, launch_shape
 
 _FOR_NCCL = ("nccl.", "env.NCCL_", "env.TORCH_NCCL_")
 _FOR_GROUPS = (*_FOR_NCCL, "network.interface", "env.GLOO_")
@@ -22,68 +22,68 @@ backends: set[str] = set()  # of the process groups that the script has made
 
 
 def prepare(settings: Settings, effects: dict[str, Effect]) -> None:
-    ledger = Ledger(settings, effects)
+    log = EffectLog(settings, effects)
     for key, actual in zip(("nodes", "ranks_per_node"), launch_shape(), strict=True):
-        if ledger.get(key) == actual:
-            ledger.applied(key)
+        if log.get(key) == actual:
+            log.applied(key)
         else:
-            ledger.missed(key, f"the launcher decides this, and started {actual}", actual)
-    for key in ledger:
-        with ledger.guard(key):
+            log.missed(key, f"the launcher decides this, and started {actual}", actual)
+    for key in log:
+        with log.guard(key):
             if key.startswith("args."):
-                ledger.applied(key)
+                log.applied(key)
             elif key == "cpu.affinity":
-                _set_affinity(ledger)
-            elif variables := environment({key: ledger.get(key)}):
-                _set_variables(ledger, key, variables)
+                _set_affinity(log)
+            elif variables := environment({key: log.get(key)}):
+                _set_variables(log, key, variables)
 
 
 def depends_on_groups(key: str) -> bool:
     return key.startswith(_FOR_GROUPS)
 
 
-def _set_variables(ledger: Ledger, key: str, variables: dict[str, str]) -> None:
-    if key == "network.interface" and ledger.get(key) not in (names := [name for _, name in socket.if_nameindex()]):
-        ledger.turn_off(key, f"{socket.gethostname()} has no interface {ledger.get(key)}, only {', '.join(names)}")
+def _set_variables(log: EffectLog, key: str, variables: dict[str, str]) -> None:
+    if key == "network.interface" and log.get(key) not in (names := [name for _, name in socket.if_nameindex()]):
+        log.turn_off(key, f"{socket.gethostname()} has no interface {log.get(key)}, only {', '.join(names)}")
         for name, value in variables.items():
             if os.environ.get(name) == value:  # the launcher has set it already
                 del os.environ[name]
         return
     os.environ.update(variables)
     if key != "cpu.threads":  # torch's own count decides that one
-        check = functools.partial(_check_variables, ledger, key, variables)
+        check = functools.partial(_check_variables, log, key, variables)
         check()
-        ledger.at_finish(key, check)
+        log.at_finish(key, check)
 
 
-def _check_variables(ledger: Ledger, key: str, variables: dict[str, str]) -> None:
+def _check_variables(log: EffectLog, key: str, variables: dict[str, str]) -> None:
     changed = [name for name, value in variables.items() if os.environ.get(name) != value]
     cuda = sys.modules.get("torch.cuda")
     cuda_used = cuda is not None and cuda.is_initialized()
     if depends_on_groups(key) and not backends:
-        ledger.missed(key, "the script made no process group")
+        log.missed(key, "the script made no process group")
     elif key.startswith(_FOR_NCCL) and not ("nccl" in backends and cuda_used):
-        ledger.missed(key, "NCCL was not used" + ": the backend is gloo" * ("gloo" in backends))
+        log.missed(key, "NCCL was not used" + ": the backend is gloo" * ("gloo" in backends))
     elif key.startswith("env.GLOO_") and "gloo" not in backends:
-        ledger.missed(key, "gloo was not used")
+        log.missed(key, "gloo was not used")
     elif key.startswith(_FOR_CUDA) and not cuda_used:
-        ledger.missed(key, "CUDA was not used")
+        log.missed(key, "CUDA was not used")
     elif changed:
-        ledger.missed(key, f"{changed[0]} was overwritten after the trial had set it")
+        log.missed(key, f"{changed[0]} was overwritten after the trial had set it")
     else:
-        ledger.applied(key)
+        log.applied(key)
 
 
-def _set_affinity(ledger: Ledger) -> None:
+def _set_affinity(log: EffectLog) -> None:
     key, allowed = "cpu.affinity", allowed_cores()
-    if ledger.get(key) == "all":
+    if log.get(key) == "all":
         cores = allowed
-    elif ledger.get(key) == "split":
+    elif log.get(key) == "split":
         cores = share_of(sorted(allowed, key=_place), int(os.environ.get("LOCAL_RANK") or 0), launch_shape()[1])
     else:
-        cores = core_numbers(ledger.get(key))
+        cores = core_numbers(log.get(key))
     if lacking := set(cores) - set(allowed):
-        ledger.turn_off(key, f"this node allows cores {core_list(allowed)}, and not {core_list(lacking)}")
+        log.turn_off(key, f"this node allows cores {core_list(allowed)}, and not {core_list(lacking)}")
         return
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
@@ -91,12 +91,12 @@ def _set_affinity(ledger: Ledger) -> None:
 
     def check() -> None:
         if (now := os.sched_getaffinity(os.getpid())) == set(cores):
-            ledger.applied(key, f"cores {core_list(cores)}")
+            log.applied(key, f"cores {core_list(cores)}")
         else:
-            ledger.missed(key, f"the script moved itself to cores {core_list(now)}", core_list(now))
+            log.missed(key, f"the script moved itself to cores {core_list(now)}", core_list(now))
 
     check()
-    ledger.at_finish(key, check)
+    log.at_finish(key, check)
 
 
 def share_of(cores: list[int], local_rank: int, ranks: int) -> list[int]:

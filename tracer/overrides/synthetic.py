@@ -10,33 +10,33 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..probes.loader_classes import for_each_loader_class
-from .ledger import Ledger
+from .effects import EffectLog
 from .loaders import NO_LOADER, after_construction, set_workers
 
 _KEY = "loader.data"
 BATCHES_OF_A_STREAM = 1000  # an epoch, for a dataset with no length
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among(_KEY)
+def keys(log: EffectLog) -> list[str]:
+    return log.among(_KEY)
 
 
-def install(ledger: Ledger) -> None:
-    if ledger.get(_KEY) == "real":
-        ledger.applied(_KEY)
+def install(log: EffectLog) -> None:
+    if log.get(_KEY) == "real":
+        log.applied(_KEY)
         return
-    ledger.missed(_KEY, NO_LOADER, "real")
+    log.missed(_KEY, NO_LOADER, "real")
     replays: WeakKeyDictionary[Any, _Replay] = WeakKeyDictionary()
 
     # Private: the iterator's fetcher is the one place that reads the dataset and collates, for both kinds of dataset.
     def replaying(self: Any, get_iterator: Any) -> Any:
-        if _KEY not in ledger:
+        if _KEY not in log:
             return get_iterator(self)
         set_workers(self, 0)
         iterator: Any = get_iterator(self)
-        with ledger.guard(_KEY):
+        with log.guard(_KEY):
             replay = replays.setdefault(self, _Replay(iterator._pin_memory))
-            iterator._dataset_fetcher = _Fetcher(ledger, iterator._dataset_fetcher, replay, _epoch_length(self))
+            iterator._dataset_fetcher = _Fetcher(log, iterator._dataset_fetcher, replay, _epoch_length(self))
         return iterator
 
     def follow(kind: Any) -> None:
@@ -88,14 +88,14 @@ class _Replay:
 
 
 class _Fetcher:
-    def __init__(self, ledger: Ledger, real: Any, replay: _Replay, batches: float) -> None:
-        self._ledger, self._real, self._replay, self._left = ledger, real, replay, batches
+    def __init__(self, log: EffectLog, real: Any, replay: _Replay, batches: float) -> None:
+        self._log, self._real, self._replay, self._left = log, real, replay, batches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
     def fetch(self, index: Any) -> Any:
-        if _KEY not in self._ledger:
+        if _KEY not in self._log:
             return self._real.fetch(index)
         if self._left <= 0:
             raise StopIteration
@@ -103,7 +103,7 @@ class _Fetcher:
         if self._replay.ready:
             return self._replay.next()
         batch = self._real.fetch(index)
-        with self._ledger.guard(_KEY):
+        with self._log.guard(_KEY):
             self._replay.keep(batch)
-            self._ledger.applied(_KEY)
+            self._log.applied(_KEY)
         return batch

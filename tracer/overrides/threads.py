@@ -6,17 +6,17 @@ import threading
 
 import torch
 
-from .ledger import Ledger
+from .effects import EffectLog
 
 _KEY = "cpu.threads"
 
 
-def keys(ledger: Ledger) -> list[str]:
-    return ledger.among(_KEY)
+def keys(log: EffectLog) -> list[str]:
+    return log.among(_KEY)
 
 
-def install(ledger: Ledger) -> None:
-    wanted, rank_pid, set_num_threads = ledger.get(_KEY), os.getpid(), torch.set_num_threads
+def install(log: EffectLog) -> None:
+    wanted, rank_pid, set_num_threads = log.get(_KEY), os.getpid(), torch.set_num_threads
     set_num_threads(wanted)
 
     @functools.wraps(set_num_threads)
@@ -26,10 +26,10 @@ def install(ledger: Ledger) -> None:
 
     def check() -> None:
         if (count := torch.get_num_threads()) == wanted:
-            ledger.applied(_KEY)
+            log.applied(_KEY)
         else:
-            ledger.missed(_KEY, f"a library changed the number of threads to {count}", count)
+            log.missed(_KEY, f"a library changed the number of threads to {count}", count)
 
     torch.set_num_threads = overridden  # type: ignore[assignment]
     check()
-    ledger.at_finish(_KEY, check)
+    log.at_finish(_KEY, check)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from stallscope.errors import InputError
-from stallscope.orchestrator.compute.capacity import Node, refusal, suitable, with_ranks
+from stallscope.orchestrator.compute.capacity import ClusterNode, refusal, suitable, with_ranks
 from stallscope.orchestrator.run import failures
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.redact import Redactor, find_secrets
 from tests.support.sandbox import STALLSCOPE
 
-HEAD, SMALL, BIG = (Node(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))
+HEAD, SMALL, BIG = (ClusterNode(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))
 END = failures.RankEnd(0, "a", 1, 0, 3, None, "", "", 0, False)
 
 

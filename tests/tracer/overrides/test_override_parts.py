@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from stallscope.tracer import overrides
 from stallscope.tracer.overrides import copies, groups, process
-from stallscope.tracer.overrides.ledger import Ledger
+from stallscope.tracer.overrides.effects import EffectLog
 from stallscope.tracer.probes.methods import replace_method
 
 
@@ -45,8 +45,8 @@ def test_an_override_that_fails_turns_itself_off_and_says_so(monkeypatch, capsys
 def test_non_blocking_is_set_on_copies_to_a_gpu_alone(args, kwargs, passed):
     """The copy itself is a stand-in: this shows only which arguments it is given."""
     effects = {}
-    ledger = Ledger({"memory.non_blocking": True}, effects)
-    to = copies.overridden(ledger, lambda tensor, *args, **kwargs: (args, kwargs), copies.goes_to_gpu)
+    log = EffectLog({"memory.non_blocking": True}, effects)
+    to = copies.overridden(log, lambda tensor, *args, **kwargs: (args, kwargs), copies.goes_to_gpu)
     assert to(torch.zeros(1), *args, **kwargs) == passed
     assert bool(effects) == (passed != (args, kwargs))
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import psutil
 
 from stallscope.errors import StallscopeError
-from stallscope.orchestrator.run.driver import Session
+from stallscope.orchestrator.run.driver import Driver
 from stallscope.orchestrator.sweep.plan import make_plan
 
 given = json.loads(Path(sys.argv[1]).read_text())
-with Session(**given.get("session", {})) as session:
+with Driver(**given.get("session", {})) as session:
     for name, each in given["plans"].items():
         out, options = Path(each.pop("out", f"runs/{name}")), each.pop("run", {})
         try:

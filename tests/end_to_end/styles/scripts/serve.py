@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from stallscope.orchestrator.run.driver import Session
+from stallscope.orchestrator.run.driver import Driver
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.settings import parse_assignments
 
@@ -56,6 +56,6 @@ answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 jobs = os.fdopen(os.dup(0))
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-with Session() if sys.argv[1] == "run" else contextlib.nullcontext() as session:
+with Driver() if sys.argv[1] == "run" else contextlib.nullcontext() as session:
     for job in map(json.loads, jobs):
         print(run(session, job) if session else fork(job), file=answers, flush=True)

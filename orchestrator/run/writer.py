@@ -97,7 +97,7 @@ def _extended(stored: RunRecord, wanted: RunRecord) -> RunRecord:
     return {**wanted, "configs": stored["configs"], "plan": plan}
 
 
-class Ledger:
+class RunWriter:
     """Entering it refuses what can be refused and changes nothing. `begin` makes the folder."""
 
     def __init__(self, path: Path, record: RunRecord, *, resume: bool, extend: bool) -> None:
@@ -106,7 +106,7 @@ class Ledger:
         self.continues = (resume or extend) and self.run.record.exists()
         self._lock: int | None = None
 
-    def __enter__(self) -> "Ledger":
+    def __enter__(self) -> "RunWriter":
         path = self.run.path
         if self.continues:
             _, stored = open_run(path)

@@ -25,7 +25,7 @@ def launch_shape() -> tuple[int, int]:
     return int(os.environ.get("GROUP_WORLD_SIZE") or -(-ranks // local)), local
 
 
-class Ledger:
+class EffectLog:
     def __init__(self, settings: Settings, effects: dict[str, Effect]) -> None:
         self._settings = dict(settings)
         self._effects = effects
