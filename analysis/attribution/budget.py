@@ -5,14 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from stallscope.schema import CAUSES
+from stallscope.schema.causes import CAUSE_OF_PART, CAUSES
+from stallscope.schema.causes import parts_of as parts_of
 from stallscope.schema.tables import STEPS
 
 from ..data.trial import Columns, StoredTrial
 from . import critical_path
 from .collectives import Matched, match
 from .grid import NS_PER_MS, Grid, measured_grid
-from .own_time import CAUSE_OF_PART, own_time_ms, queued_share
+from .own_time import own_time_ms, queued_share
 from .storage_check import without_false_storage
 
 _STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
@@ -67,10 +68,6 @@ class Budget:
         """Each rank's own mean time in these parts."""
         means = (self.own[part].mean(axis=1, dtype=float) for part in parts if part in self.own)
         return sum(means, np.zeros(len(self.grid.ranks)))
-
-
-def parts_of(cause: str) -> list[str]:
-    return [part for part, owner in CAUSE_OF_PART.items() if owner == cause]
 
 
 def budget_of(trial: StoredTrial) -> Budget | None:

@@ -2,42 +2,23 @@
 
 import numpy as np
 
+from stallscope.schema.causes import CAUSE_OF_PART as CAUSE_OF_PART
+from stallscope.schema.causes import INPUT_PARTS as INPUT_PARTS
+from stallscope.schema.causes import STORED_PARTS
+
 from ..data.trial import Columns, StoredTrial
 from .grid import NS_PER_MS, Grid
-from .input_waits import FETCH_COLUMNS, SAMPLER_PARTS, split_waits
+from .input_waits import split_waits
 
-CAUSE_OF_PART = {
-    "compute": "compute",
-    "loader_storage": "disk_io",
-    "read": "disk_io",
-    "checkpoint": "disk_io",
-    "preprocess": "preprocess",
-    "sampler": "preprocess",
-    "worker_start": "loader_overhead",
-    "batch_transfer": "loader_overhead",
-    "input_other": "input_other",
-    "sampler_blocked": "input_other",
-    "runq": "cpu_contention",
-    "loader_runq": "cpu_contention",
-    "comm_runq": "cpu_contention",
-    "h2d": "h2d",
-    "transfer": "network",
-    "straggler": "straggler",
-    "cuda_context": "cuda_context",
-    "host": "host",
-    "gc": "host",
-    "blocked": "host",
-}
-INPUT_PARTS = (*FETCH_COLUMNS, *SAMPLER_PARTS, "worker_start", "batch_transfer")
 _THREAD_BEHIND = 0.7  # of the step
-_STORED_PARTS = ("read", "checkpoint", "runq", "h2d", "cuda_context", "host", "gc", "blocked")
 
 
 def own_time_ms(
     trial: StoredTrial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: Columns
 ) -> dict[str, np.ndarray]:
     """A rank x step array for each part that was measured."""
-    parts = {part: steps_ms[part] for part in _STORED_PARTS if part in steps_ms}
+    stored = {part: column.removesuffix("_ns") for part, column in STORED_PARTS.items()}
+    parts = {part: steps_ms[name] for part, name in stored.items() if name in steps_ms}
     compute = [steps_ms[phase] for phase in ("forward", "backward") if phase in steps_ms]
     if "optimizer" in steps_ms:  # it runs after a step's last collective, so it delays the next step's
         compute.append(np.roll(steps_ms["optimizer"], 1, axis=1))

@@ -1,0 +1,115 @@
+"""The causes that a step's time is charged to, and their parts. A new cause is a row here, plus its probe."""
+
+from typing import Literal, NamedTuple
+
+
+class Part(NamedTuple):
+    """A finer share of a cause.
+
+    `source` says where its time comes from: the `column` of the steps table as it is stored, a split of the waits for
+    batches, or the comparison of ranks along the critical path.
+    """
+
+    name: str
+    source: Literal["steps", "batches", "path"]
+    column: str | None = None
+
+
+class Cause(NamedTuple):
+    name: str
+    meaning: str  # completes the sentence "This time goes to ..."
+    description: str  # its row in the manual
+    colour: str  # they stay apart for colour-blind readers; most are Paul Tol's
+    parts: tuple[Part, ...]
+
+
+def _stored(name: str) -> Part:
+    return Part(name, "steps", f"{name}_ns")
+
+
+TABLE = (
+    Cause(
+        "compute",
+        "forward, backward and the optimizer",
+        "Forward, backward and the optimizer, at the pace of the median of the ranks other than the last.",
+        "#88CCEE",
+        (Part("compute", "path"),),
+    ),
+    Cause(
+        "disk_io",
+        "waiting for storage",
+        "Waiting for storage: reading samples, by read calls or page faults, and writing checkpoints.",
+        "#882255",
+        (Part("loader_storage", "batches"), _stored("read"), _stored("checkpoint")),
+    ),
+    Cause(
+        "preprocess",
+        "CPU work on the batches",
+        "CPU work in the sampler, the data set, its transforms and collate.",
+        "#DDCC77",
+        (Part("preprocess", "batches"), Part("sampler", "batches")),
+    ),
+    Cause(
+        "loader_overhead",
+        "starting loader workers and moving batches",
+        "Starting and stopping workers, moving and pinning batches.",
+        "#117733",
+        (Part("worker_start", "batches"), Part("batch_transfer", "batches")),
+    ),
+    Cause(
+        "input_other",
+        "waiting for data, with no evidence of why",
+        "Waiting for data with no evidence of why: a remote store, a sleep, an imported trace.",
+        "#663333",
+        (Part("input_other", "batches"), Part("sampler_blocked", "batches")),
+    ),
+    Cause(
+        "cpu_contention",
+        "waiting for a free core",
+        "Being ready to run with no core free.",
+        "#E69F00",
+        (_stored("runq"), Part("loader_runq", "batches"), Part("comm_runq", "path")),
+    ),
+    Cause("h2d", "copies to the GPU", "Host-to-device copies not hidden behind compute.", "#44AA99", (_stored("h2d"),)),
+    Cause(
+        "network",
+        "transfer in collectives",
+        "Collectives' transfer not hidden behind compute.",
+        "#332288",
+        (Part("transfer", "path"),),
+    ),
+    Cause(
+        "straggler",
+        "waiting for the slowest rank's compute",
+        "The last rank's compute beyond its peers'.",
+        "#CC6677",
+        (Part("straggler", "path"),),
+    ),
+    Cause(
+        "cuda_context",
+        "CUDA contexts, module loading and driver allocations",
+        "Creating contexts, loading modules, and driver allocations.",
+        "#999933",
+        (_stored("cuda_context"),),
+    ),
+    Cause(
+        "host",
+        "other Python in the loop",
+        "Other Python in the loop: logging, garbage collection, blocking calls, a GPU idle between launches.",
+        "#AA4499",
+        (_stored("host"), _stored("gc"), _stored("blocked")),
+    ),
+    Cause("unexplained", "time that no probe saw", "The remainder.", "#DDDDDD", (Part("unexplained", "path"),)),
+)
+
+CAUSES = tuple(cause.name for cause in TABLE)
+MEANING = {cause.name: cause.meaning for cause in TABLE}
+COLOURS = {cause.name: cause.colour for cause in TABLE}
+CAUSE_OF_PART = {part.name: cause.name for cause in TABLE for part in cause.parts}
+STORED_PARTS = {part.name: part.column for cause in TABLE for part in cause.parts if part.column}
+INPUT_PARTS = tuple(part.name for cause in TABLE for part in cause.parts if part.source == "batches")
+
+
+def parts_of(cause: str) -> list[str]:
+    """The names of a cause's parts."""
+    return [part for part, owner in CAUSE_OF_PART.items() if owner == cause]
