@@ -6,7 +6,6 @@ stays free for the script.
 """
 
 from threading import get_ident
-from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -15,11 +14,9 @@ from torch.autograd import Variable
 from ..recording.timeline import BACKWARD, COMM, HOST, LOSS, SAMPLES
 from .forward import ForwardProbe
 from .guard import Guard
-from .tensors import size_bytes
+from .readiness import ReadinessProbe
 from .waits import Wait, Waits
 
-_READY_POINTS = 32
-_HALVING_HOOKS = ("fp16_compress", "bf16_compress")
 _UNRECOGNISED_AFTER = 1024  # backward passes: more than anyone accumulates
 
 
@@ -31,8 +28,7 @@ class BackwardProbe:
         self._depth = 0  # reentrant checkpointing calls backward within backward, and DDP may wait in either
         self._wait: Wait | None = None
         self._passes = 0
-        self._ready: list[tuple[int, int]] | None = None
-        self._hooks: list[Any] = []
+        self._readiness = ReadinessProbe(guard, forward)
         self._before_wait = guard.protect(self._begin_wait)
         self._after_wait = guard.protect(self._end_wait)
 
@@ -40,7 +36,7 @@ class BackwardProbe:
         self._queue = Variable._execution_engine.queue_callback  # private, and what DDP's own Python code uses
         self.guard.patch(torch.autograd, "backward", self._entering, self._left)
         self.guard.patch(torch.autograd, "grad", self._entering_grad, self._left_grad)
-        self._session.after_steps(max(1, self._session.warmup - 2), self.guard.protect(self._study_next_pass))
+        self._readiness.install()
 
     def _entering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session, resumed = self._session, None
@@ -87,8 +83,7 @@ class BackwardProbe:
             self._end_wait()
         timeline.switch(LOSS if resumed == HOST else resumed)
         if self._wait is not None:
-            if self._ready:
-                self._store_study(began, self._wait.start_ns)
+            self._readiness.end_pass(began, self._wait.start_ns)
             self._record_gradients(self._wait)
             self._wait = None
         if not timeline.batches:
@@ -113,41 +108,3 @@ class BackwardProbe:
 
     def _left_grad(self, resumed: int, result: Any) -> None:
         self._timeline.switch(LOSS)
-
-    def _study_next_pass(self) -> None:
-        """Note, once and in warm-up, when gradients become ready: that decides how much traffic can be hidden."""
-        ready: list[tuple[int, int]] = []
-        self._ready = ready
-
-        def note(parameter: torch.Tensor) -> None:
-            ready.append((perf_counter_ns(), size_bytes([parameter])))
-
-        for model in self._forward.replicas:
-            trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-            self._hooks += [parameter.register_post_accumulate_grad_hook(note) for parameter in trained]
-        self._session.after_steps(self._session.steps_done + 1, self.guard.protect(self._end_study))
-
-    def _store_study(self, began: int, ended: int) -> None:
-        ready = [(at, size) for at, size in self._ready or () if at >= began]
-        total, done, points = sum(size for _, size in ready), 0, {}
-        for at, size in ready:
-            done += size
-            fraction = min(1.0, (at - began) / max(1, ended - began))
-            points[done * _READY_POINTS // max(1, total)] = [round(fraction, 4), round(done / max(1, total), 4)]
-        for replica in self._forward.replicas.values():
-            if replica.unsent:
-                replica.facts["gradients_ready"] = list(points.values())
-
-    def _end_study(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks, self._ready = [], None
-        for model, replica in self._forward.replicas.items():
-            log = model._get_ddp_logging_data()  # private: nothing public gives the buckets or the comm hook
-            sizes = log.get("rebuilt_bucket_sizes") or log.get("bucket_sizes") or ""
-            hook = log.get("comm_hook") or None
-            replica.facts.update(bucket_bytes=[int(size) for size in str(sizes).split(",") if size], comm_hook=hook)
-            if hook and any(name in hook.lower() for name in _HALVING_HOOKS):
-                replica.facts["sent_bytes"] = sum(2 * each.numel() for each in model.parameters() if each.requires_grad)
-            elif hook and "noop" in hook:
-                replica.facts["sent_bytes"] = 0

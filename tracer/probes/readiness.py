@@ -1,0 +1,92 @@
+"""Records, in warm-up, when in the backward pass DDP has each bucket ready. That decides how much traffic is hidden."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from statistics import median
+from time import perf_counter_ns
+from typing import Any
+
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from .forward import ForwardProbe
+from .guard import Guard
+from .tensors import size_bytes
+
+_STUDIED_STEPS = 3
+_BUCKETS_LOGGED_AFTER = 3  # steps: DDP rebuilds its buckets in the second, and logs them in the third
+_SLICES = 32
+_HALVING_HOOKS = ("fp16_compress", "bf16_compress")
+
+
+class ReadinessProbe:
+    """Adds `gradients_ready`, `bucket_bytes`, `comm_hook` and `sent_bytes` to the facts of each DDP model."""
+
+    def __init__(self, guard: Guard, forward: ForwardProbe) -> None:
+        self._guard, self._replicas = guard, forward.replicas
+        self._hooks: list[Any] = []
+        self._stamps: dict[int, int] = {}  # by a parameter's id: when DDP last took its gradient
+        self._fractions: dict[int, list[float]] = {}  # the same, as a fraction of each studied pass
+
+    def install(self) -> None:
+        session, protect = self._guard.session, self._guard.protect
+        end = max(2, session.warmup - 1)
+        session.after_steps(max(1, end - _STUDIED_STEPS), protect(self._add_hooks))
+        session.after_steps(end, protect(self._describe_models))
+        if end < _BUCKETS_LOGGED_AFTER:
+            session.after_steps(_BUCKETS_LOGGED_AFTER, protect(self._describe_models))
+
+    def end_pass(self, began_ns: int, ended_ns: int) -> None:
+        """Takes the start of a backward pass that reduced gradients, and the start of its wait for them."""
+        for key, at in self._stamps.items():
+            if at >= began_ns:
+                self._fractions.setdefault(key, []).append(min(1.0, (at - began_ns) / max(1, ended_ns - began_ns)))
+        self._stamps.clear()
+
+    def _add_hooks(self) -> None:
+        """These run after DDP's own hook on the same node, which copies the gradient into its bucket."""
+        for model in self._replicas:
+            for parameter in _trained(model):
+                self._hooks.append(get_gradient_edge(parameter).node.register_hook(partial(self._stamp, id(parameter))))
+
+    def _stamp(self, key: int, *gradients: Any) -> None:
+        self._stamps[key] = perf_counter_ns()
+
+    def _describe_models(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        for model, replica in self._replicas.items():
+            log = model._get_ddp_logging_data()  # private: nothing public gives the buckets or the comm hook
+            rebuilt, hook, trained = log.get("rebuilt_bucket_sizes"), log.get("comm_hook") or None, _trained(model)
+            buckets = [int(size) for size in str(rebuilt or log.get("bucket_sizes") or "").split(",") if size]
+            replica.facts.update(bucket_bytes=buckets, comm_hook=hook)
+            if hook and any(name in hook.lower() for name in _HALVING_HOOKS):
+                replica.facts["sent_bytes"] = sum(2 * each.numel() for each in trained)
+            elif hook and "noop" in hook:
+                replica.facts["sent_bytes"] = 0
+            if any(id(each) in self._fractions for each in trained):
+                # Buckets hold the parameters in reverse, until DDP rebuilds them in the order of their gradients.
+                # It takes an unused parameter as ready from the start.
+                ready = [(median(self._fractions.get(id(each), [0])), size_bytes([each])) for each in reversed(trained)]
+                replica.facts["gradients_ready"] = ready_points(sorted(ready) if rebuilt else ready, buckets)
+
+
+def _trained(model: DistributedDataParallel) -> list[Parameter]:
+    named = model.module.named_parameters()
+    return [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]
+
+
+def ready_points(gradients: Sequence[tuple[float, int]], bucket_bytes: Sequence[int]) -> list[list[float]]:
+    """Takes each gradient's fraction of the backward pass and its bytes, in the order in which they fill the buckets.
+
+    Returns pairs of a fraction of the pass and the share of the bytes that is ready by then. There is one for the end
+    of each bucket, and one on either side of each 32nd of the bytes, from which other bucket sizes are predicted.
+    """
+    times = list(accumulate((fraction for fraction, _ in gradients), max))
+    done = list(accumulate(size for _, size in gradients))
+    slices = {bisect_left(done, done[-1] * (index + 1) / _SLICES) for index in range(_SLICES)}
+    kept = {bisect_left(done, end) for end in accumulate(bucket_bytes)} | slices | {index - 1 for index in slices}
+    return [[round(times[at], 4), round(done[at] / max(1, done[-1]), 6)] for at in sorted(kept) if 0 <= at < len(done)]
