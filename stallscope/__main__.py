@@ -3,6 +3,7 @@
 import io
 import sys
 
+from stallscope import verbose
 from stallscope.errors import StallscopeError
 
 
@@ -30,6 +31,7 @@ def main() -> None:
             sys.stdout.reconfigure(errors="backslashreplace")
         app(prog_name="stallscope")
     except StallscopeError as error:
+        verbose.show_traceback(error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
 

@@ -39,6 +39,7 @@ OUT_OF_THE_WAY = {
     "RAY_kill_child_processes_on_worker_exit": "0",  # they watch the actor, and clean up before they end
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
 }
+_log = logging.getLogger(__name__)
 _LONGEST_TEMPORARY_FOLDER = 18  # up to 89 bytes are added to it, and a socket's path has 107
 
 
@@ -70,6 +71,7 @@ def _cluster(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]
 def _init(address: str, **options: Any) -> None:
     import ray
 
+    _log.debug("connecting to Ray %s at %s", ray.__version__, address)
     on_terminate = signal.getsignal(signal.SIGTERM)
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     if threading.current_thread() is threading.main_thread():
@@ -125,6 +127,7 @@ def _head(folder: Path, shared: dict[str, str]) -> Iterator[Callable[[], str]]:
             start_new_session=True,
         )
         os.close(write_end)
+        _log.debug("started Ray's head as process %d, with its logs in %s", head.pid, folder)
 
         def reply() -> str:
             if address := replies.readline().strip():

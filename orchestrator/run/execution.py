@@ -1,5 +1,6 @@
 """Working through a plan's missing trials on nodes that are already reserved."""
 
+import logging
 import os
 import signal
 import threading
@@ -20,6 +21,8 @@ from ..sweep.plan import Plan, PlannedTrial
 from .progress import Progress, say
 from .trial import DEFAULT_TIMEOUT_S, RunningTrial
 from .writer import RunWriter, secrets_in
+
+_log = logging.getLogger(__name__)
 
 
 def _labels(configs: list[ConfigRecord]) -> dict[str, str]:
@@ -95,6 +98,7 @@ class Execution:
 
     def _run_trial(self, planned: PlannedTrial, members: list[Member]) -> None:
         trial = RunningTrial(planned, self._request(planned), members, self._stop)
+        _log.debug("starting %s on %s", planned.id, ", ".join(member.node.host for member in members))
         timeout_s = self.plan.timeout_s or DEFAULT_TIMEOUT_S
         with self.writer.staging(planned.id) as staged:
             found = trial.run(staged, timeout_s, lambda steps: self._progress.running(planned.id, steps))

@@ -110,13 +110,6 @@ def make_plan(
     )
 
 
-def plan_from_file(path: str | Path, overrides: Settings | None = None, *, local: bool = True) -> Plan:
-    """The plan of a sweep file. `overrides` hold for every config. Only a `local` plan's data must exist here."""
-    from .reader import read_plan  # it builds on this module
-
-    return read_plan(Path(path), overrides or {}, local)
-
-
 def check_trial_count(configs: int, repeats: int) -> None:
     if configs * repeats > MAX_TRIALS:
         raise Conflict(

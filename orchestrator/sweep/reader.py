@@ -25,7 +25,8 @@ _PROGRAMS = ("script", "workload", "module")
 _GROUPS = {key.partition(".")[0] for key in TABLE}
 
 
-def read_plan(path: Path, overrides: Settings, local: bool) -> Plan:
+def plan_from_file(path: str | Path, overrides: Settings | None = None, *, local: bool = True) -> Plan:
+    """The plan of a sweep file. `overrides` hold for every config. Only a `local` plan's data must exist here."""
     path = Path(os.path.expanduser(path))
     root = load(path)
     if root.pairs is None:
@@ -36,7 +37,7 @@ def read_plan(path: Path, overrides: Settings, local: bool) -> Plan:
     if local:
         sweep.check_data()
     try:
-        plan = sweep.plan(overrides)
+        plan = sweep.plan(overrides or {})
     except Conflict as conflict:
         sweep.mistake(sweep.lines.get(conflict.key, root.line), str(conflict))
     if sweep.mistakes:

@@ -3,7 +3,7 @@
 YAML's own typing is never applied: it would turn `1.10` into 1.1 and `010` into 10 on their way to the script.
 """
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,12 +20,6 @@ MAX_BYTES = 128 * 1024
 MAX_DEPTH = 8
 MAX_VALUES = 3000
 
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _QUOTED_OR_ODD_SPACE = re.compile(r"""(?<![^\s\[{,])("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|[\t\u00a0\u202f\u3000]""")
 
 
@@ -51,7 +45,9 @@ class _Refusal(Exception):
 
 
 def load(path: Path) -> YamlNode:
-    text = _tidy(_decode(path, _read(path)))
+    content = _read(path)
+    text = _tidy(content.decode(json.detect_encoding(content), errors="replace"))  # YAML's encodings are JSON's
+    _refuse_lost_letters(path, text)
     try:
         documents = list(_documents(iter(YAML(typ="safe", pure=True).parse(text))))
     except _Refusal as refusal:
@@ -81,17 +77,11 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _decode(path: Path, content: bytes) -> str:
-    unmarked = "utf-16-be" if content[:1] == b"\0" else "utf-16-le" if content[1:2] == b"\0" else "utf-8-sig"
-    encoding = next((name for mark, name in _ENCODINGS if content.startswith(mark)), unmarked)
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode(encoding, errors="replace")
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\ufffd" in re.split(r"(?:^|\s)#", line)[0]:  # in a comment, an unknown letter does no harm
+def _refuse_lost_letters(path: Path, text: str) -> None:
+    """A letter that could not be decoded would reach the script as another one. In a comment it does no harm."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if "\ufffd" in re.split(r"(?:^|\s)#", line)[0]:
             raise InputError(f"{path}, line {number}: {line.strip()[:60]!r} is not UTF-8: save the file as UTF-8")
-    return text
 
 
 def _tidy(text: str) -> str:

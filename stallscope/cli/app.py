@@ -8,10 +8,10 @@ from .demo import demo
 from .doctor import doctor
 from .export import export
 from .import_traces import import_traces
+from .options import THEN_THE_SCRIPTS_OWN, for_typer
 from .predict import predict
 from .report import report
 from .run import run
-from .running import THEN_THE_SCRIPTS_OWN
 from .sweep import sweep
 from .tune import tune
 
@@ -43,3 +43,6 @@ def trace() -> None:
 
 
 app.command("import")(import_traces)
+
+for command in (*app.registered_commands, *jobs.app.registered_commands):
+    command.callback = command.callback and for_typer(command.callback)

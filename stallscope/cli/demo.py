@@ -5,12 +5,13 @@ from pathlib import Path
 
 from stallscope.schema import Settings
 
-from . import running as options
+from .options import REPEATS, Out, TrialOptions
+from .running import dispatch
 
 FAULTS: list[Settings] = [{}, {"network.bandwidth": "200Mbit"}, {"args.decode-rounds": 25}]
 
 
-def demo(out: options.Out = None) -> None:
+def demo(out: Out = None) -> None:
     """Train a small CNN on 2 CPU ranks three ways: as it is, over a slow link, and with heavy decoding."""
     from stallscope.orchestrator.compute.capacity import local_gpus
     from stallscope.orchestrator.sweep.plan import make_plan, workload_script
@@ -23,7 +24,7 @@ def demo(out: options.Out = None) -> None:
             name="demo",
             args=["--data", str(Path(folder, "digits")), "--generate", "--samples", "1024"],
             steps=30,
-            repeats=options.REPEATS,
+            repeats=REPEATS,
             workdir=folder,
         )
-        options.run_and_report(plan, out)
+        dispatch(plan, TrialOptions(out=out))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .remote import Address, Cluster, Format, TextOrJson, Wait, wait_seconds
+from .options import Address, Cluster, Format, TextOrJson, Wait, wait_seconds
 
 
 def doctor(

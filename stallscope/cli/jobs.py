@@ -13,7 +13,7 @@ import typer
 
 from stallscope.errors import InputError, StallscopeError
 
-from .remote import Address, Cluster, Format, TextOrJson
+from .options import Address, Cluster, Format, TextOrJson
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails

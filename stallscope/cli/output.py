@@ -1,5 +1,6 @@
 """Where results go, and in which format."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stallscope import verbose
 from stallscope.errors import InputError
 
 if TYPE_CHECKING:
@@ -98,11 +100,27 @@ def page_file(run: Path, name: str = "report.html") -> Path | None:
     return run / name if sys.stdout.isatty() else None
 
 
+def show_probe_tracebacks(path: Path) -> None:
+    """Under `--verbose`, print the traceback of each probe that failed in this run, once."""
+    if not verbose.enabled():
+        return
+    from stallscope.store.files import read_json
+    from stallscope.store.layout import RunFolder
+
+    first_seen: dict[str, Path] = {}
+    for file in (file for trial in RunFolder(path).trials() for file in trial.rank_records()):
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # the report names damaged records
+            first_seen = dict.fromkeys(read_json(file).get("tracebacks", []), file) | first_seen
+    for text, file in first_seen.items():
+        print(f"A probe failed, as stored in {file}:\n{text}", file=sys.stderr)
+
+
 def show_run(path: Path) -> dict[str, Any]:
     """Print a run's report, and write report.html into its folder."""
     from stallscope.analysis.render import document, page
     from stallscope.store.layout import RunFolder
 
+    show_probe_tracebacks(path)
     report, html = page.of_run(path)
     emit(laid_out(document.of_report(report)))
     try:

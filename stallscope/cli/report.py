@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, laid_out, page_file
+from .output import (
+    Format,
+    FormatOption,
+    OutputOption,
+    check_output,
+    chosen_format,
+    emit,
+    laid_out,
+    page_file,
+    show_probe_tracebacks,
+)
 
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, from run, sweep, trace or import.")]
 
@@ -17,6 +27,7 @@ def report(path: RunPath, format: FormatOption = None, output: OutputOption = No
 
     path, chosen = path.expanduser(), chosen_format(format, output)
     check_output(output, path)
+    show_probe_tracebacks(path)
     if chosen is Format.html:
         from stallscope.analysis.render import page
 

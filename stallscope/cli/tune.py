@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,10 +13,9 @@ from stallscope.errors import InputError, StallscopeError
 from stallscope.settings import TABLE
 from stallscope.units import parse_duration, parse_size
 
-from . import remote
-from . import running as options
+from .options import Format, ScriptOptions, TextOrJson, TrialOptions, parsed, wait_seconds
 from .output import emit, laid_out
-from .run import settings_from
+from .running import run_folder
 
 if TYPE_CHECKING:
     from stallscope.orchestrator.cluster.target import Target
@@ -28,19 +27,8 @@ _NEEDING_CONSENT = ("network.compression", "loader.num_workers")
 
 
 def tune(
-    script: options.Script,
-    args: options.Args = None,
-    module: options.Module = False,
-    nodes: options.Nodes = None,
-    ranks_per_node: options.RanksPerNode = None,
-    steps: options.Steps = options.STEPS,
-    warmup: options.Warmup = None,
-    repeats: Annotated[
-        int, typer.Option(metavar="N", help="Fresh trials of the winner, and of the baseline. At least 2 are run.")
-    ] = options.REPEATS,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the baseline.")
-    ] = None,
+    script: ScriptOptions,
+    trials: TrialOptions,
     max_trials: Annotated[int, typer.Option(metavar="N", help="Trials in all, with those of the proof.")] = MAX_TRIALS,
     max_time: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Start no trial that would end later, such as 10min.")
@@ -53,57 +41,28 @@ def tune(
         list[str] | None,
         typer.Option(metavar="KEY", help="May change although the mathematics does: network.compression."),
     ] = None,
-    data: options.Data = None,
-    timeout: options.Timeout = None,
-    out: options.Out = None,
-    format: remote.TextOrJson = remote.Format.text,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the baseline and the limits; run nothing.")] = False,
-    resume: options.Resume = False,
-    fresh: options.Fresh = False,
-    profile: options.Profile = False,
-    address: remote.Address = None,
-    cluster: remote.Cluster = None,
-    wait: remote.Wait = None,
+    format: TextOrJson = Format.text,
 ) -> None:
-    """Find the settings that make a slow script faster, prove the gain, and show the lines to change."""
-    from stallscope.orchestrator.sweep.plan import make_plan
+    """Find the settings that make a slow script faster, prove the gain, and show the lines to change.
 
-    target = remote.target_of(address, cluster, False, wait)
-    options.check_script(script, module)
-    plan = make_plan(
-        script,
-        [settings_from(assignments, nodes, ranks_per_node)],
-        module=module,
-        args=args or [],
-        data=data or [] if target else options.data_paths(data),
-        steps=steps,
-        warmup=warmup,
-        repeats=repeats,
-        timeout_s=options.timeout_seconds(timeout),
-        workdir=Path.cwd(),
-    )
-    if steps - plan.warmup < 3:
-        raise InputError(
-            f"--steps {steps} leaves {steps - plan.warmup} steps after warm-up, and tune needs at least 3."
-        )
+    --set gives the baseline. --repeats counts the fresh trials of the winner and of the baseline; at least 2 are run.
+    """
+    target = trials.target()
+    plan = script.plan(trials, local=target is None)
+    if (measured := script.steps - plan.warmup) < 3:
+        raise InputError(f"--steps {script.steps} leaves {measured} steps after warm-up, and tune needs at least 3.")
     limits = _limits(max_trials, max_time, max_memory)
     _check_keys(keep or [], allow or [])
-    if dry_run:
+    if trials.dry_run:
         print(_described(plan, max_trials, max_time, max_memory))
         return
-    folder = options.run_folder(out, f"{plan.name}-tune", resume)
-    with _executor(target, folder, remote.wait_seconds(wait), resume, fresh=fresh, profile=profile) as execute:
+    folder = run_folder(trials.out, f"{plan.name}-tune", trials.resume)
+    with _executor(target, folder, trials) as execute:
         result = _tuned(plan, folder, execute, limits, allow or [], keep or [])
     _show(result, folder, format)
 
 
 def _limits(trials: int, time: str | None, memory: str | None) -> "Limits":
-    def parsed(flag: str, text: str | None, parse: Callable[[str], Any]) -> Any:
-        try:
-            return None if text is None else parse(text)
-        except InputError as error:
-            raise InputError(f"{flag}: {error}") from None
-
     if trials < 2:
         raise InputError(f"--max-trials {trials}: it takes 2 to try a change, and 6 to confirm one.")
     seconds, memory_bytes = parsed("--max-time", time, parse_duration), parsed("--max-memory", memory, parse_size)
@@ -133,14 +92,14 @@ def _described(plan: "Plan", trials: int, time: str | None, memory: str | None) 
 
 
 @contextmanager
-def _executor(
-    target: "Target | None", folder: Path, wait_s: float | None, resume: bool, **how: bool
-) -> Iterator["Execute"]:
+def _executor(target: "Target | None", folder: Path, trials: TrialOptions) -> Iterator["Execute"]:
     """The first plan makes the folder, unless it is resumed. The later ones extend it."""
     from stallscope.orchestrator.run.driver import Driver
 
+    wait_s, how = wait_seconds(trials.wait), {"fresh": trials.fresh, "profile": trials.profile}
+
     def extends(plan: "Plan") -> bool:
-        return resume or len(plan.trials) > 1
+        return trials.resume or len(plan.trials) > 1
 
     def submit(plan: "Plan") -> None:
         from stallscope.orchestrator.cluster.submit import Options, run_on
@@ -170,12 +129,12 @@ def _tuned(
         raise StallscopeError(f"{error} See: stallscope report {folder}") from None
 
 
-def _show(result: dict[str, Any], folder: Path, format: remote.Format) -> None:
+def _show(result: dict[str, Any], folder: Path, format: Format) -> None:
     from stallscope.analysis.render import strict_json
     from stallscope.tune.document import of_tuning
 
     text = strict_json.render(result)
-    emit(text if format is remote.Format.json else laid_out(of_tuning(result)))
+    emit(text if format is Format.json else laid_out(of_tuning(result)))
     _write_report(folder, {folder / "tuning.json": text})
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.synthetic import Job
 from stallscope.analysis.report.build import build_report
-from stallscope.orchestrator.sweep.plan import plan_from_file
+from stallscope.orchestrator.sweep.reader import plan_from_file
 from stallscope.settings import shape
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

@@ -11,7 +11,8 @@ from ruamel.yaml import YAML
 
 from stallscope.errors import InputError
 from stallscope.orchestrator.sweep import reference
-from stallscope.orchestrator.sweep.plan import describe, plan_from_file
+from stallscope.orchestrator.sweep.plan import describe
+from stallscope.orchestrator.sweep.reader import plan_from_file
 from stallscope.settings import environment, script_args
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -45,6 +46,7 @@ SPELLINGS = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "carriage returns": CLEAN.replace("\n", "\r").encode(),
     "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").replace("\n", "\t\n").encode(),
     "one tab among spaces": CLEAN.replace("  memory", "\tmemory").encode(),

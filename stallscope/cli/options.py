@@ -1,0 +1,189 @@
+"""The options that commands share, each declared once.
+
+A command takes a group of options as one parameter, annotated with the group's dataclass. `for_typer` spreads the
+group's fields into the signature that typer reads, and adds `--verbose`.
+"""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from stallscope import __version__, verbose
+from stallscope.errors import InputError
+from stallscope.schema import Settings
+from stallscope.settings import parse_assignments
+from stallscope.units import parse_duration
+
+if TYPE_CHECKING:
+    from stallscope.orchestrator.cluster.target import Target
+    from stallscope.orchestrator.sweep.plan import Plan
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+REPEATS = 3
+THEN_THE_SCRIPTS_OWN = {"allow_interspersed_args": False}  # context settings: options end at SCRIPT
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+TextOrJson = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/NAME-TIME]")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="ADDR", help="A Ray cluster: its dashboard (http://HOST:8265) or head (HOST:6379)."),
+]
+Cluster = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The file that `ray up` started a cluster from. Reached over SSH.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Submit, print the job's id and return. See `stallscope jobs`.")]
+Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="How long to wait for nodes to join, such as 10m.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show debug messages, and tracebacks of errors and probes.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialOptions:
+    """How and where trials run: for `run`, `sweep` and `tune`."""
+
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting for every trial.")
+    ] = None
+    timeout: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="A trial with no step for this long has hung.  [default: 10min]"),
+    ] = None
+    out: Out = None
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and run nothing.")] = False
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Run only the trials that --out, or the latest run, lacks.")
+    ] = False
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start each rank in a new interpreter, not by a fork.")] = False
+    profile: Annotated[bool, typer.Option("--profile", help="Also record with torch.profiler.")] = False
+    address: Address = None
+    cluster: Cluster = None
+    wait: Wait = None
+
+    def settings(self) -> Settings:
+        return parse_assignments(self.assignments or [])
+
+    def timeout_s(self) -> float | None:
+        return parsed("--timeout", self.timeout, parse_duration)
+
+    def target(self, detach: bool = False) -> "Target | None":
+        """The cluster to run on, or None for this machine."""
+        if self.address is None and self.cluster is None:
+            if detach or self.wait is not None:
+                raise InputError(f"{'--detach' if detach else '--wait'} needs a cluster. Add --cluster or --address.")
+            return None
+        from stallscope.orchestrator.cluster.target import Target
+
+        return Target.of(self.address, self.cluster)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScriptOptions:
+    """What a sweep file would say, for the commands that take a script instead: `run` and `tune`."""
+
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that runs under torchrun, unmodified.")]
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT is the script's.")
+    ] = None
+    module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT is a module, as with python -m.")] = False
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="Nodes.  [default: 1]")] = None
+    ranks_per_node: Annotated[
+        int | None, typer.Option(metavar="N", help="Ranks on each node.  [default: its GPUs, or 1]")
+    ] = None
+    steps: Annotated[int, typer.Option(metavar="N", help="Stop each rank after N steps, warm-up included.")] = 60
+    warmup: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps that count as start-up.  [default: up to 5]")
+    ] = None
+    repeats: Annotated[int, typer.Option(metavar="N", help="Trials of each config, which give intervals.")] = REPEATS
+    data: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="The data set's files, for storage.cache.")
+    ] = None
+
+    def plan(self, trials: TrialOptions, *, local: bool) -> "Plan":
+        """The plan of one config, in the current folder. Only a `local` plan's data must exist here."""
+        from stallscope.orchestrator.sweep.plan import make_plan
+
+        self._check_script()
+        for path in self.data or []:
+            if local and not path.expanduser().exists():
+                raise InputError(f"--data {path} does not exist. Give the data set's files or folders.")
+        return make_plan(
+            self.script,
+            [self._with_shape(trials.settings())],
+            module=self.module,
+            args=self.args or [],
+            data=self.data or [],
+            steps=self.steps,
+            warmup=self.warmup,
+            repeats=self.repeats,
+            timeout_s=trials.timeout_s(),
+            workdir=Path.cwd(),
+        )
+
+    def _check_script(self) -> None:
+        name = self.script
+        if self.module:
+            if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+                raise InputError(f"-m takes a module's name, such as package.train, not {name!r}. For a file, drop -m.")
+        elif not os.path.isfile(name):
+            what = "is a folder" if os.path.isdir(name) else "does not exist"
+            raise InputError(
+                f"the script {name} {what}. Give the Python file that torchrun starts, or -m and a module."
+            )
+
+    def _with_shape(self, settings: Settings) -> Settings:
+        for key, number in (("nodes", self.nodes), ("ranks_per_node", self.ranks_per_node)):
+            flag = f"--{key.replace('_', '-')} {number}"
+            if number is not None and number < 1:
+                raise InputError(f"{flag}: it must be at least 1")
+            if number is not None and settings.setdefault(key, number) != number:
+                raise InputError(f"{flag} and --set {key}={settings[key]} disagree: keep one")
+        return settings
+
+
+def parsed(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    """The value of a flag, or None if it was not given. An error names the flag."""
+    try:
+        return None if text is None else parse(text)
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def wait_seconds(wait: str | None) -> float | None:
+    return 0 if wait and wait.strip() in ("0", "0s") else parsed("--wait", wait, parse_duration)
+
+
+def for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with a flat signature: each group's fields in the group's place, and then `--verbose`."""
+    own = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in own.items() if each.annotation in (TrialOptions, ScriptOptions)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [each for name in own for each in (fields[name].values() if name in groups else [own[name]])]
+    flat.append(inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Verbose))
+
+    def call(**values: Any) -> None:
+        if values.pop("verbose"):
+            verbose.enable()
+            _log.debug("stallscope %s under %s, Python %s", __version__, sys.executable, sys.version.split()[0])
+        grouped = {name: group(**{key: values.pop(key) for key in fields[name]}) for name, group in groups.items()}
+        command(**values, **grouped)
+
+    functools.update_wrapper(call, command)
+    call.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in flat}
+    return call
