@@ -4,54 +4,28 @@ The trace is a series of frames of 64-bit integers: three row counts, that many 
 the number of steps done so far. Times are on the host's monotonic clock.
 """
 
+from operator import itemgetter
 from pathlib import Path
 
-# The timeline's accumulators. `loss_ns` is stored within `forward_ns`, and `tracer_ns` is left unexplained.
-TOTALS = (
-    "host_ns",
-    "loss_ns",
-    "data_ns",
-    "forward_ns",
-    "backward_ns",
-    "optimizer_ns",
-    "comm_ns",
-    "checkpoint_ns",
-    "gc_ns",
-    "tracer_ns",
-    "runq_ns",
-    "read_ns",
-    "blocked_ns",
-    "read_bytes",
-    "write_bytes",
-    "samples",
-    "validation_ns",
-    "model_blocked_ns",
-    "h2d_ns",
-)
+from .tables import BATCHES, COLLECTIVES, STEPS, Column
+
+
+def _spooled(table: tuple[Column, ...]) -> list[str]:
+    return [column.name for column in table if column.spooled and column.type != "string"]
+
+
+# The timeline's accumulators. The probes compare phases, and rely on the order of the first three.
+# `loss_ns` is stored within `forward_ns`, and `tracer_ns` is left unexplained.
+_FIRST = ("host_ns", "loss_ns", "data_ns", "tracer_ns")
+TOTALS = (*_FIRST, *(name for name in _spooled(STEPS) if name not in (*_FIRST, "start_ns")))
 # Consecutive rows with one step number are parts of one step. A row owns the next `collectives` and `batches` rows.
 STEP_ROW = ("step", "start_ns", "length_ns", "collectives", "batches", *TOTALS)
 # `channel` is an index into the record's `channels`, which holds [group, kind, group size].
-COLLECTIVE_ROW = ("channel", "seq", "payload_bytes", "start_ns", "lead_ns", "exposed_ns", "runq_ns", "cpu_ns")
-BATCH_ROW = (
-    "loader",
-    "start_ns",
-    "wait_ns",
-    "background_ns",
-    "batch_bytes",
-    "wait_runq_ns",
-    "sampler_cpu_ns",
-    "sampler_blocked_ns",
-    "worker",
-    "first",
-    "fetch_start_ns",
-    "fetch_cpu_ns",
-    "fetch_runq_ns",
-    "fetch_storage_ns",
-    "fetch_blocked_ns",
-    "read_bytes",
-    "major_faults",
-    "upkeep_cpu_ns",
-)
+COLLECTIVE_ROW = ("channel", *_spooled(COLLECTIVES))
+BATCH_ROW = tuple(_spooled(BATCHES))
+
+# Each takes a dict of values by column name, and gives the row.
+collective_row, batch_row = itemgetter(*COLLECTIVE_ROW), itemgetter(*BATCH_ROW)
 
 
 def trace_path(spool: Path, rank: int) -> Path:

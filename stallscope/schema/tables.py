@@ -7,10 +7,14 @@ class Column(NamedTuple):
     name: str
     meaning: str
     type: str = "int64"
+    required: bool = False  # a file without it is damaged
+    spooled: bool = True  # false: it is no number that a traced rank writes to its spool
 
 
-_RANK = Column("rank", "The global rank.", "int32")
-_STEP = Column("step", "The step's number on this rank, from 0, warm-up included.", "int32")
+_RANK = Column("rank", "The global rank.", "int32", required=True, spooled=False)
+_STEP = Column(
+    "step", "The step's number on this rank, from 0, warm-up included.", "int32", required=True, spooled=False
+)
 
 # They do not overlap, and what they leave of `step_ns` is unexplained. On a GPU they are on the device's timeline.
 STEP_PARTS = (
@@ -26,15 +30,15 @@ STEP_PARTS = (
     Column("host_ns", "Other Python in the loop, on a core. On a GPU: the device idle between launches."),
     Column("blocked_ns", "Other Python in the loop, blocked with no evidence of storage: a logger, a lock, a sleep."),
     Column("h2d_ns", "Host-to-device copies not hidden behind compute."),
-    Column("cuda_context_ns", "Creating contexts, loading modules, and driver allocations."),
+    Column("cuda_context_ns", "Creating contexts, loading modules, and driver allocations.", spooled=False),
 )
 
 STEPS = (
     _RANK,
     _STEP,
-    Column("warmup", "Whether the step is warm-up, which is budgeted with start-up.", "bool"),
+    Column("warmup", "Whether the step is warm-up, which is budgeted with start-up.", "bool", spooled=False),
     Column("start_ns", "When the step began: Unix time on this host's clock. Never compared between hosts."),
-    Column("step_ns", "The step's length, without `validation_ns`."),
+    Column("step_ns", "The step's length, without `validation_ns`.", required=True, spooled=False),
     Column("validation_ns", "Validation passes that fell inside this step."),
     Column("samples", "Samples that this rank trained on in this step."),
     Column("write_bytes", "Bytes written during `checkpoint_ns`."),
@@ -50,14 +54,14 @@ COLLECTIVES = (
     _RANK,
     _STEP,
     Column("group", "The process group. With `seq` it identifies one collective on all its ranks.", "string"),
-    Column("seq", "The collective's number within its group."),
+    Column("seq", "The collective's number within its group.", required=True),
     Column("kind", "`gradients` (all of DDP's buckets in one backward), `buffers`, `all_reduce`, and so on.", "string"),
-    Column("group_size", "Ranks in the group.", "int32"),
+    Column("group_size", "Ranks in the group.", "int32", spooled=False),
     Column("payload_bytes", "The size of the message."),
     Column("start_ns", "When the wait began, on the clock of the step's `start_ns`."),
     Column("lead_ns", "This rank's own time since its previous collective ended."),
-    Column("exposed_ns", "How long the step waited for it. A step's rows add up to its `comm_ns`."),
-    Column("duration_ns", "How long it ran, hidden or not. Only imported traces have it."),
+    Column("exposed_ns", "How long the step waited for it. A step's rows add up to its `comm_ns`.", required=True),
+    Column("duration_ns", "How long it ran, hidden or not. Only imported traces have it.", spooled=False),
     Column("runq_ns", "Run-queue delay of the waiting thread and the communication threads during the wait."),
     Column("cpu_ns", "CPU time of gloo's threads during the wait."),
 )
@@ -68,7 +72,7 @@ BATCHES = (
     Column("loader", "Which loader, as an index into the rank's `loaders`.", "int32"),
     Column("worker", "The worker that made the batch. -1: the rank itself. -2: no batch, a start or stop.", "int32"),
     Column("start_ns", "When the rank asked for the batch, on the clock of the step's `start_ns`."),
-    Column("wait_ns", "How long the rank waited for it."),
+    Column("wait_ns", "How long the rank waited for it.", required=True),
     Column("wait_runq_ns", "The rank's own run-queue delay during that wait."),
     Column(
         "background_ns", "Where another thread took the batch for the rank: that thread's wait. `wait_ns` is then 0."
@@ -88,11 +92,11 @@ BATCHES = (
 )
 
 SAMPLES = (
-    Column("host", "The host's name.", "string"),
-    Column("time_ns", "Unix time on this host's clock."),
-    Column("metric", "What was sampled.", "string"),
+    Column("host", "The host's name.", "string", required=True),
+    Column("time_ns", "Unix time on this host's clock.", required=True),
+    Column("metric", "What was sampled.", "string", required=True),
     Column("name", "Which interface, disk or rank; empty for the whole node.", "string"),
-    Column("value", "The reading. Counters are cumulative.", "float64"),
+    Column("value", "The reading. Counters are cumulative.", "float64", required=True),
 )
 
 TABLES = {"steps": STEPS, "collectives": COLLECTIVES, "batches": BATCHES, "samples": SAMPLES}

@@ -14,12 +14,7 @@ from stallscope.schema.tables import TABLES
 
 from .files import replacing
 
-_REQUIRED = {
-    "steps": {"rank", "step", "step_ns"},
-    "collectives": {"rank", "step", "seq", "exposed_ns"},
-    "batches": {"rank", "step", "wait_ns"},
-    "samples": {"host", "time_ns", "metric", "value"},
-}
+_REQUIRED = {table: {column.name for column in columns if column.required} for table, columns in TABLES.items()}
 
 
 @cache

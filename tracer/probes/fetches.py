@@ -3,6 +3,7 @@
 from threading import get_ident
 from typing import Any
 
+from stallscope.schema.spool import batch_row
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
 from ..recording.session import Session
@@ -49,8 +50,8 @@ class Fetches:
         if isinstance(token, Asked):
             wait, stall = self._background.end(token)
             size = size_bytes(tensors_in(batch)) if _is_batch(batch) else 0
-            account = _account(token.source, batch, token.start_ns, wait, stall)
-            self._background.add(token.source, (token.source.index, token.start_ns, 0, wait, size, *account))
+            row = _account(token.source, batch, token.start_ns, wait, stall, size)
+            self._background.add(token.source, batch_row(row | {"wait_ns": 0, "background_ns": wait}))
             return
         source, resumed, start, waited_before = token
         timeline = self._timeline
@@ -62,8 +63,8 @@ class Fetches:
             size = size_bytes(tensors)
             rows, stated = leading_size(tensors), source.facts["batch_size"]
             timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
-        account = _account(source, batch, start, wait, timeline.stalls.pop(DATA, NO_STALL))
-        timeline.batches.append((source.index, start, wait, 0, size, *account))
+        stall = timeline.stalls.pop(DATA, NO_STALL)
+        timeline.batches.append(batch_row(_account(source, batch, start, wait, stall, size)))
         if batch is RAISED or batch is DROPPED:
             self._session.validation.closed(source, exhausted=batch is RAISED)
 
@@ -72,9 +73,16 @@ def _is_batch(batch: Any) -> bool:
     return batch is not RAISED and batch is not OPENED and batch is not DROPPED
 
 
-def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) -> tuple[int, ...]:
-    """The spool's batch row from `wait_runq_ns` on."""
-    runq, storage, blocked, read, faults = stall
+def fetch_columns(worker: int, first: bool, start_ns: int, cpu_ns: int, stall: Stall) -> dict[str, int]:
+    """The columns of the `batches` table that say how a batch was made."""
+    row = {"worker": worker, "first": first, "fetch_start_ns": start_ns, "fetch_cpu_ns": max(0, cpu_ns)}
+    row |= {"fetch_runq_ns": stall.runq_ns, "fetch_storage_ns": stall.storage_ns, "fetch_blocked_ns": stall.blocked_ns}
+    return row | {"read_bytes": stall.read_bytes, "major_faults": stall.major_faults, "upkeep_cpu_ns": 0}
+
+
+def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall, size: int) -> dict[str, int]:
+    """A row of the `batches` table, by column."""
+    runq, storage, blocked = stall[:3]
     made_by, first = source.made_by, source.fresh
     sampler_cpu = sampler_blocked = 0
     if source.sampler_ns:
@@ -84,6 +92,7 @@ def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall) ->
     source.made_by, source.fresh, source.sampler_ns, source.sampler_cpu_ns = None, batch is OPENED, 0, 0
     if made_by is None:
         worker = NO_BATCH if source.facts["num_workers"] and not _is_batch(batch) else OWN_PROCESS
-        cpu = max(0, wait - runq - storage - blocked - sampler_cpu)
-        made_by = (worker, first, start, cpu, runq, storage, max(0, blocked - sampler_blocked), read, faults, 0)
-    return runq, sampler_cpu, sampler_blocked, *made_by
+        own = stall._replace(blocked_ns=max(0, blocked - sampler_blocked)) if sampler_blocked else stall
+        made_by = fetch_columns(worker, first, start, wait - runq - storage - blocked - sampler_cpu, own)
+    row = {"loader": source.index, "start_ns": start, "wait_ns": wait, "background_ns": 0, "batch_bytes": size}
+    return row | made_by | {"wait_runq_ns": runq, "sampler_cpu_ns": sampler_cpu, "sampler_blocked_ns": sampler_blocked}

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from stallscope.schema.spool import collective_row
+
 from ..recording.counters import ThreadGroup
 from ..recording.session import Session
 from ..recording.timeline import BACKWARD, COMM, NO_STALL, SHORT_NS
@@ -73,6 +75,8 @@ class Waits:
         self._timeline.phase = wait.resumed
 
     def record(self, wait: Wait, number: tuple[int, int], payload_bytes: int) -> None:
-        times = (wait.start_ns, wait.lead_ns, wait.exposed_ns, min(wait.runq_ns, wait.exposed_ns), wait.cpu_ns)
-        self._timeline.collectives.append((*number, payload_bytes, *times))
+        row = {"channel": number[0], "seq": number[1], "payload_bytes": payload_bytes, "start_ns": wait.start_ns}
+        row |= {"lead_ns": wait.lead_ns, "exposed_ns": wait.exposed_ns, "cpu_ns": wait.cpu_ns}
+        row["runq_ns"] = min(wait.runq_ns, wait.exposed_ns)
+        self._timeline.collectives.append(collective_row(row))
         self._ended_at = self._timeline.since

@@ -8,6 +8,8 @@ from typing import Any
 from torch.utils.data._utils import fetch, pin_memory  # private: a batch is made in the fetchers, with no hook
 
 from ..recording.counters import OtherThreads, ThreadCounters
+from ..recording.timeline import Stall
+from .fetches import fetch_columns
 
 _FEEDER_NS = 2_000_000  # about what the worker's other thread takes to send the previous batch
 
@@ -15,7 +17,7 @@ _FEEDER_NS = 2_000_000  # about what the worker's other thread takes to send the
 class Stamped:
     __slots__ = ("batch", "made_by")
 
-    def __init__(self, batch: Any, made_by: tuple[int, ...]) -> None:
+    def __init__(self, batch: Any, made_by: dict[str, int]) -> None:
         self.batch, self.made_by = batch, made_by
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,10 +69,11 @@ class _Stamper:
             helpers_cpu *= helpers_cpu > _FEEDER_NS
             own_cpu, blocked = max(0, span - runq - blocked), max(0, blocked - helpers_cpu)
             read, faults = read + helpers_read, faults + helpers_faults
-            storage = blocked if read or faults else 0
-            times = (max(0, span - runq - blocked), runq + woken_late, storage, blocked - storage)
             before, self._accounted_ns = self._accounted_ns, process_time_ns()
-            upkeep = max(0, self._accounted_ns - before - own_cpu - helpers_cpu)
-            return Stamped(batch, (self._worker, first, start - woken_late, *times, read, faults, upkeep))
+            storage = blocked if read or faults else 0
+            stall = Stall(runq + woken_late, storage, blocked - storage, read, faults)
+            made_by = fetch_columns(self._worker, first, start - woken_late, span - runq - blocked, stall)
+            made_by["upkeep_cpu_ns"] = max(0, self._accounted_ns - before - own_cpu - helpers_cpu)
+            return Stamped(batch, made_by)
 
         return stamped_fetch

@@ -8,17 +8,20 @@ from stallscope.schema.spool import TOTALS
 
 from .counters import ThreadCounters
 
-# Phases, then the other accumulators: indices into `Timeline.totals`, in the order of TOTALS.
-HOST, LOSS, DATA, FORWARD, BACKWARD, OPTIMIZER, COMM, CHECKPOINT, GC, TRACER = range(10)
-RUNQ, READ, BLOCKED, READ_BYTES, WRITE_BYTES, SAMPLES, VALIDATION, MODEL_BLOCKED = range(10, 18)
-H2D = TOTALS.index("h2d_ns")  # a phase too
+# The phases, then the other accumulators: indices into `Timeline.totals`.
+HOST, LOSS, DATA, TRACER = map(TOTALS.index, ("host_ns", "loss_ns", "data_ns", "tracer_ns"))
+FORWARD, BACKWARD, OPTIMIZER = map(TOTALS.index, ("forward_ns", "backward_ns", "optimizer_ns"))
+COMM, CHECKPOINT, GC, H2D = map(TOTALS.index, ("comm_ns", "checkpoint_ns", "gc_ns", "h2d_ns"))
+RUNQ, READ, BLOCKED, MODEL_BLOCKED = map(TOTALS.index, ("runq_ns", "read_ns", "blocked_ns", "model_blocked_ns"))
+READ_BYTES, WRITE_BYTES = map(TOTALS.index, ("read_bytes", "write_bytes"))
+SAMPLES, VALIDATION = map(TOTALS.index, ("samples", "validation_ns"))
 MODEL = (FORWARD, BACKWARD, OPTIMIZER)
 
 # Reading the kernel's counters costs some microseconds, so a span shorter than this counts as spent on a core.
 # A thread that loses its core, or waits for a slow disk, is away for longer.
 SHORT_NS = 400_000
 # Time blocked inside the model is compute anyway, and a wait for a core that is missed there shows in the next reading.
-_SHORT_BY_PHASE = [4 * SHORT_NS if phase in MODEL else SHORT_NS for phase in range(H2D + 1)]
+_SHORT_BY_PHASE = [4 * SHORT_NS if phase in MODEL else SHORT_NS for phase in range(len(TOTALS))]
 _LARGE_WRITE_BYTES = 256 * 1024  # more than a logger writes at once
 
 

@@ -20,7 +20,7 @@ class Source:
     validates: bool = False
     fresh: bool = True  # no batch yet in this epoch
     # Of the wait that is under way:
-    made_by: tuple[int, ...] | None = None  # a worker's account of the batch: the spool's batch row from `worker` on
+    made_by: dict[str, int] | None = None  # a worker's account of the batch, by column
     sampler_ns: int = 0
     sampler_cpu_ns: int = 0
 
