@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..process import ending
+from ..recording import stopping
 from ..recording.timeline import CHECKPOINT, GC, LOSS, TRACER
 from .guard import Guard
 
@@ -20,13 +20,13 @@ def install_host_probes(guard: Guard) -> None:
         if timeline.phase > LOSS or get_ident() != timeline.thread:
             return None
         if session.stopping:
-            ending.disarm_deadline()  # half a checkpoint is worse than a late exit
+            stopping.disarm_deadline()  # half a checkpoint is worse than a late exit
         return timeline.switch(CHECKPOINT)
 
     def written(resumed: int, result: Any) -> None:
         timeline.switch(resumed)
         if session.stopping:
-            ending.arm_deadline(session.last_step_ns)
+            stopping.arm_deadline(session.last_step_ns)
 
     def collecting(stage: str, info: dict[str, int]) -> None:
         if stage == "stop":

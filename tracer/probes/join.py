@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..process.ending import StopTraining
+from ..recording.stopping import StopTraining
 from .guard import Guard
 from .waits import Waits
 

@@ -15,28 +15,7 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-GRACE_S = 10.0
-
-
-class StopTraining(SystemExit):
-    """Raised into the script once its steps are done, so that its `finally` and `with` blocks run."""
-
-    def __init__(self) -> None:
-        super().__init__(0)
-
-
-def arm_deadline(step_ns: int = 0) -> None:
-    """Have the kernel end this process after a grace period. That works even if a hung thread holds the GIL."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    with suppress(ValueError):  # only the main thread may set a handler
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, GRACE_S + 2 * step_ns / 1e9)
-
-
-def disarm_deadline() -> None:
-    signal.setitimer(signal.ITIMER_REAL, 0)
+from ..recording import stopping
 
 
 def wait_for_peers(store: Any, rank: int, world_size: int) -> None:
@@ -44,7 +23,7 @@ def wait_for_peers(store: Any, rank: int, world_size: int) -> None:
 
     Each counts once as it arrives, and again once it has seen all arrive. Rank 0 may host the store, so it leaves last.
     """
-    give_up = time.monotonic() + GRACE_S / 2
+    give_up = time.monotonic() + stopping.GRACE_S / 2
 
     def count_until(key: str, wanted: int) -> None:
         count, pause = store.add(key, 1), 0.001

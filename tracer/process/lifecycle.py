@@ -7,7 +7,7 @@ from stallscope.schema.records import RankSpec
 from .. import overrides
 from ..overrides.process import prepare
 from ..probes import imports
-from ..recording import identity
+from ..recording import identity, stopping
 from ..recording import session as sessions
 from ..recording.session import Session
 from . import ending, script
@@ -50,7 +50,7 @@ def conclude(session: Session, error: BaseException | None, ended_at_ns: int) ->
         record["state"] = "finished"
     session.close()
     if code or session.stopping:
-        ending.arm_deadline()
+        stopping.arm_deadline()
     if not code and session.store is not None:
         ending.wait_for_peers(session.store, record["rank"], record["world_size"])
     return code

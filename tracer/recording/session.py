@@ -8,7 +8,7 @@ from typing import Any
 
 from stallscope.schema.records import RankRecord, RankSpec, default_warmup
 
-from ..process import ending
+from . import stopping
 from .recorder import Recorder
 from .timeline import DATA, HOST, TRACER, Timeline
 from .validation import Validation
@@ -80,7 +80,7 @@ class Session:
     def proceed(self) -> None:
         """Called before any work of a step. The rank stops here, so that the script can log its last step."""
         if self.stopping:
-            raise ending.StopTraining
+            raise stopping.StopTraining
         if not self.begun:
             self.begin()
         if len(self.timeline.batches) + len(self.timeline.collectives) > _MOST_OPEN_ROWS:  # a loop that ends no step
@@ -156,7 +156,7 @@ class Session:
         self.stopping = True
         self.record["state"] = "stopped"
         self.save()
-        ending.arm_deadline(self.last_step_ns)
+        stopping.arm_deadline(self.last_step_ns)
 
     def save(self) -> None:
         for action in self.before_record_is_saved:

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.launch import untraced
 from stallscope.schema.tables import STEP_PARTS
-from stallscope.tracer.process import ending
+from stallscope.tracer.recording import stopping
 
 
 def losses(folder):
@@ -196,7 +196,7 @@ def test_a_probe_that_fails_says_so_and_training_goes_on(traced):
 
 
 def test_a_rank_that_hangs_after_its_steps_ends_and_keeps_its_trace(traced, monkeypatch):
-    monkeypatch.setattr(ending, "GRACE_S", 0.5)
+    monkeypatch.setattr(stopping, "GRACE_S", 0.5)
     run = traced("hang", steps=10, timeout_s=30)
     assert (run.codes, run.trial["status"], run.trial["steps"]) == ([0, 0], "ok", 5)
 

@@ -13,6 +13,7 @@ from stallscope.schema.spool import trace_path
 
 from ...overrides.process import prepare
 from ...recording import session as sessions
+from ...recording import stopping
 from ...recording.session import Session
 from .. import ending, lifecycle
 from .lineage import ENOUGH, Lineage
@@ -57,7 +58,7 @@ class Child:
     def _joining(self, init_method: str | None) -> None:
         if self._lineage.place.local_rank:  # the launcher started several copies, and each would start all the ranks
             self._tell_parent()
-            raise ending.StopTraining
+            raise stopping.StopTraining
         self._lineage.choose_store(init_method)
 
     def _joined(self, rank: int, world_size: int) -> None:

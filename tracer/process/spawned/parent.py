@@ -13,8 +13,8 @@ from stallscope.host.machine import read_text
 from stallscope.schema.spool import record_path, spooled_ranks
 from stallscope.store.files import read_json, write_json
 
+from ...recording import stopping
 from ...recording.session import Session
-from .. import ending
 from .following import follow_multiprocessing, follow_subprocess
 from .lineage import ENOUGH, Lineage
 
@@ -95,14 +95,14 @@ class Parent:
         """What follows in the script expects a finished training, and may wait for ever for its result."""
         if self._wait_for_ranks(float("inf")) and self._session.active:
             self._session.stopping = True
-            ending.arm_deadline()
-            raise ending.StopTraining
+            stopping.arm_deadline()
+            raise stopping.StopTraining
 
     def settle(self, code: int) -> int:
         """After the script: leave only the ranks' records in the spool, and give the exit code of the whole."""
         if not self._has_children or not (self._ranks() or self._had_enough):
             return code
-        self._wait_for_ranks(0 if code else ending.GRACE_S / 2)
+        self._wait_for_ranks(0 if code else stopping.GRACE_S / 2)
         if self._is_rank:
             return code
         if self._holds_its_place():
