@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from stallscope.schema.causes import CAUSE_OF_PART, CAUSES
-from stallscope.schema.causes import parts_of as parts_of
 from stallscope.schema.tables import STEPS
 
 from ..data.trial import Columns, StoredTrial

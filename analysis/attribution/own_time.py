@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from stallscope.schema.causes import CAUSE_OF_PART as CAUSE_OF_PART
-from stallscope.schema.causes import INPUT_PARTS as INPUT_PARTS
 from stallscope.schema.causes import STORED_PARTS
 
 from ..data.trial import Columns, StoredTrial

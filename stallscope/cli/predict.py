@@ -42,8 +42,8 @@ def predict(
 
 
 def _rendered(prediction: dict[str, Any], chosen: Format, output: Path | None) -> str:
-    from stallscope.analysis.predict.document import of_prediction, row_of
     from stallscope.analysis.render import spreadsheet, strict_json
+    from stallscope.analysis.render.prediction import of_prediction, row_of
 
     if chosen is Format.json:
         return strict_json.render(prediction)

@@ -131,7 +131,7 @@ def _tuned(
 
 def _show(result: dict[str, Any], folder: Path, format: Format) -> None:
     from stallscope.analysis.render import strict_json
-    from stallscope.tune.document import of_tuning
+    from stallscope.analysis.render.tuning import of_tuning
 
     text = strict_json.render(result)
     emit(text if format is Format.json else laid_out(of_tuning(result)))

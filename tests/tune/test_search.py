@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from stallscope.analysis.render.tuning import of_tuning
 from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.store.files import write_json
 from stallscope.store.layout import RunFolder
-from stallscope.tune.document import of_tuning
 from stallscope.tune.trials import Limits
 from stallscope.tune.tuning import NoBaseline, tune
 from tests.support.made_up import Job, write_trial

@@ -2,9 +2,9 @@
 
 from .. import wording
 from ..attribution.verdict import MEANING
-from ..render import figures
-from ..render.blocks import Block, Card, Cell, Document, Section, Table, Text
 from ..report.trials import Entry
+from . import figures
+from .blocks import Block, Card, Cell, Document, Section, Table, Text
 
 
 def of_prediction(prediction: Entry) -> Document:
