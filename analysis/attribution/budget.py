@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stallscope.schema.causes import CAUSE_OF_PART, CAUSES
+from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of  # noqa: F401
 from stallscope.schema.tables import STEPS
 
 from ..data.trial import Columns, StoredTrial

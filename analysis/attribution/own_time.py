@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stallscope.schema.causes import STORED_PARTS
+from stallscope.schema.causes import CAUSE_OF_PART, INPUT_PARTS, STORED_PARTS  # noqa: F401
 
 from ..data.trial import Columns, StoredTrial
 from .grid import NS_PER_MS, Grid
