@@ -9,12 +9,12 @@ from typing import Any
 from ..run.progress import say
 from . import work
 from .bundle import Bundle
-from .jobs import PACKAGE
+from .jobs import package_upload
 
 
 def _runtime_env(address: str) -> dict[str, Any]:
     say(f"note: {address} has no dashboard within reach, so this machine drives, and must be one of its nodes")
-    return {"py_modules": [PACKAGE], "excludes": ["__pycache__"]}
+    return package_upload()
 
 
 def run(address: str, code: Bundle, out: Path, request: dict[str, Any]) -> int:

@@ -20,7 +20,6 @@ from .target import Target
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails
 
-PACKAGE = str(Path(stallscope.__file__).parent)
 STOP_GRACE_S = 20
 _ID = re.compile(r"[a-z]+-\d{8}-\d{6}-[0-9a-f]{4}")
 _RAY_SAYS = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")
@@ -90,6 +89,17 @@ def _bad_token(target: Target) -> InputError:
     )
 
 
+def package_upload() -> dict[str, Any]:
+    """The part of a Ray runtime environment that sends this very package to the nodes."""
+    package = Path(stallscope.__file__).parent
+    if not (package / "orchestrator").is_dir():
+        raise InputError(
+            f"{package} cannot be sent to a cluster: it is an editable install of a clone without symbolic links. "
+            "Install it with `pip install .`, or clone with core.symlinks=true."
+        )
+    return {"py_modules": [str(package)], "excludes": ["__pycache__"]}
+
+
 class Jobs:
     def __init__(self, url: str, target: Target) -> None:
         self.target = target
@@ -97,11 +107,7 @@ class Jobs:
 
     def submit(self, job_id: str, *words: str, code: Path | None = None, about: dict[str, str] | None = None) -> None:
         """Run `entry.py` on the head, with this very package and the zip file `code` as its working folder."""
-        environment: dict[str, Any] = {
-            "py_modules": [PACKAGE],
-            "excludes": ["__pycache__"],
-            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_S)},
-        }
+        environment = package_upload() | {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_S)}}
         if code:
             environment["working_dir"] = str(code)
         command = "exec " + shlex.join(["python", "-P", "-m", f"{__package__}.entry", *words])

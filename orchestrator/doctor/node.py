@@ -19,7 +19,7 @@ from stallscope.host import machine
 
 from ..node.environment import interface_of
 
-_PROBES = Path(stallscope.__file__).parent / "workloads" / "hardware"
+_PROBES = Path(__file__).parents[2] / "workloads" / "hardware"
 _GPU_PROBES = ("copy_bandwidth", "cuda_context")
 _GPU_PROBES_S = 20
 _DISK_PROBE_S = 12

@@ -38,10 +38,28 @@ def folder():
         yield Path(path)
 
 
+def cloned(destination, links):
+    """A copy of the repository. Without `links`, each is a text file, as git writes it under core.symlinks=false."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs")
+    shutil.copytree(REPOSITORY, destination, symlinks=True, ignore=ignored)
+    for link in [] if links else [path for path in destination.glob("*/*") if path.is_symlink()]:
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
+    return destination
+
+
+def installed(path, python, *what):
+    check(python, "-m", "venv", "--without-pip", path)
+    (packages,) = path.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(DEPENDENCIES)  # the .pth files in there, as of an editable install, stay off
+    check(sys.executable, "-m", "pip", "--python", path / "bin/python", "install", "--no-deps", "--no-index", *what)
+    return path
+
+
 @pytest.fixture(scope="module")
 def wheel(folder):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs")
-    source = shutil.copytree(REPOSITORY, folder / "source", symlinks=True, ignore=ignored)
+    source = cloned(folder / "source", links=False)
     check(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)  # by way of the sdist
     (built,) = folder.glob("*.whl")
     return built
@@ -61,12 +79,7 @@ def python_for_nobody():
 
 @pytest.fixture(scope="module")
 def environment(folder, wheel, python_for_nobody):
-    path = folder / "environment"
-    check(python_for_nobody or sys.executable, "-m", "venv", "--without-pip", path)
-    check(sys.executable, "-m", "pip", "--python", path / "bin/python", "install", "--no-deps", "--no-index", wheel)
-    (packages,) = path.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(DEPENDENCIES)  # the .pth files in there, as of an editable install, stay off
-    return path
+    return installed(folder / "environment", python_for_nobody or sys.executable, wheel)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +98,8 @@ def demo(folder, environment, python_for_nobody):
     return home
 
 
-def test_the_wheel_holds_every_file_of_the_package_and_nothing_beside_it(folder, wheel):
-    source = folder / "source"
+def test_the_wheel_holds_every_file_of_the_package_and_nothing_beside_it(tmp_path, wheel):
+    source = cloned(tmp_path / "source", links=True)
     walk = os.walk(source / "stallscope", followlinks=True)
     files = {str(Path(parent, name).relative_to(source)) for parent, _, names in walk for name in names}
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
@@ -115,6 +128,23 @@ def test_the_wheel_requires_every_library_that_it_imports(wheel):
 def test_the_new_environment_uses_the_wheel(environment):
     program = "import stallscope.analysis as part; print(part.__file__)"
     assert check(environment / "bin/python", "-I", "-c", program).startswith(str(environment))
+
+
+def test_the_hardware_probes_run_under_their_earlier_name(environment):
+    for module in ("stallscope.workloads.probes", "stallscope.workloads.probes.cuda_context"):
+        assert "usage:" in check(environment / "bin/python", "-I", "-m", module, "--help")
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_an_editable_install_runs_the_clones_code_and_never_uploads_a_part_of_it(tmp_path, links):
+    source = cloned(tmp_path / "source", links)
+    python = installed(tmp_path / "environment", sys.executable, "--no-build-isolation", "-e", source) / "bin/python"
+    for part in (*LINKED, "workloads.probes"):
+        program = f"import stallscope.{part} as part; print(part.__file__)"
+        assert check(python, "-I", "-c", program).startswith(str(source))
+    program = "from stallscope.orchestrator.cluster.jobs import package_upload; print(package_upload())"
+    upload = subprocess.run([python, "-I", "-c", program], capture_output=True, text=True)
+    assert str(source / "stallscope") in upload.stdout if links else "core.symlinks=true" in upload.stderr
 
 
 def test_the_demo_runs_beside_the_users_own_analysis_py(demo):
