@@ -1,32 +1,34 @@
-"""The entry point of `stallscope` and `python -m stallscope`."""
+"""The entry point of `stallscope` and `python -m stallscope`. It imports nothing slow until it can take a Ctrl-C."""
 
 import io
 import sys
 
-from stallscope import verbose
-from stallscope.errors import StallscopeError
-
-
-class _NoPandas:
-    """pyarrow imports pandas wherever it can, which takes longer than the work of the commands that need none."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("this command runs without pandas", name=name)
-
 
 def main() -> None:
     try:
-        if sys.argv[1:2] == ["trace"]:  # this process becomes a rank, so it must not load the CLI's libraries
-            from stallscope.tracer.process.command import trace
+        _run_command()
+    except KeyboardInterrupt:
+        sys.excepthook = lambda *error: None  # Python still finalises, and then ends by SIGINT as shells expect
+        raise
 
-            sys.exit(trace(sys.argv[2:]))
 
-        if sys.argv[1:2] in (["import"], ["report"], ["compare"]):
-            sys.meta_path.insert(0, _NoPandas())
+def _run_command() -> None:
+    import signal
 
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:  # an import may swallow KeyboardInterrupt, or turn it into another error
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from stallscope import verbose
+    from stallscope.errors import StallscopeError
+
+    if tracing := sys.argv[1:2] == ["trace"]:  # this process becomes a rank, so it must not load the CLI's libraries
+        from stallscope.tracer.process.command import trace
+    else:
         from stallscope.cli.app import app
-
+    signal.signal(signal.SIGINT, handler)
+    try:
+        if tracing:
+            sys.exit(trace(sys.argv[2:]))
         if isinstance(sys.stdout, io.TextIOWrapper):  # a path's letters must not end a report in an ASCII locale
             sys.stdout.reconfigure(errors="backslashreplace")
         app(prog_name="stallscope")

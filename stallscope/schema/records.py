@@ -95,6 +95,7 @@ class RankRecord(TypedDict, total=False):
     env: dict[str, str]
     notes: list[str]
     unsupported: list[str]
+    tracebacks: list[str]  # of the probes that failed
 
 
 STARTUP_PARTS = ("import", "setup", "rendezvous", "model_sync", "nccl", "compile", "first_batch", "warmup")

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas  # noqa: F401 (pyarrow looks for it only once, and must find it)
 import pytest
 
 from benchmarks.synthetic import Job, grid_of, write_run
@@ -33,15 +32,11 @@ class Outcome(NamedTuple):
 def cli(monkeypatch, capsys):
     """The program's own entry point, in this process."""
 
-    importers = sys.meta_path[:]
-
     def run(*args, columns=100):
-        monkeypatch.setattr(sys, "meta_path", importers[:])  # some commands shut pandas out of their process
         monkeypatch.setenv("COLUMNS", str(columns))
         monkeypatch.setattr(sys, "argv", ["stallscope", *map(str, args)])
         with pytest.raises(SystemExit) as ended:
             main()
-        sys.meta_path[:] = importers
         return Outcome(int(ended.value.code or 0), *capsys.readouterr())
 
     return run

@@ -26,8 +26,7 @@ class Guard:
 
     def fail(self, error: Exception) -> None:
         self.on = False
-        text = f"the {self._name} probe failed and turned itself off ({type(error).__name__}: {error})"
-        self.session.recorder.note(text, blinding=self._essential)
+        self.session.recorder.note_failure(f"the {self._name} probe", error, blinding=self._essential)
 
     def protect(self, action: Callable[..., Any]) -> Callable[..., Any]:
         def protected(*args: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import traceback
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -85,6 +86,12 @@ class Recorder:
             notes.append(text)
             print(f"stallscope: rank {self.record['rank']}: {text}", file=sys.stderr)
             self.save_record()
+
+    def note_failure(self, part: str, error: Exception, *, blinding: bool = False) -> None:
+        """Note that a part of the tracer has failed, and keep its traceback for `--verbose`."""
+        if (text := "".join(traceback.format_exception(error))) not in self.record.setdefault("tracebacks", []):
+            self.record["tracebacks"].append(text)
+        self.note(f"{part} failed and turned itself off ({type(error).__name__}: {error})", blinding=blinding)
 
     def save_record(self) -> None:
         if not self.may_write():
