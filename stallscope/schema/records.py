@@ -24,6 +24,7 @@ class RunRecord(TypedDict):
     configs: list[ConfigRecord]
     plan: NotRequired[dict[str, Any]]
     execution: NotRequired[dict[str, Any]]  # script_sha256, fresh, profile: what a resume must not change
+    job: NotRequired[dict[str, str]]  # under `trace`: the job's ids, by who gave them
 
 
 class Failure(TypedDict):
@@ -62,6 +63,7 @@ class TrialRecord(TypedDict):
     cached_fraction: NotRequired[dict[str, float]]
     launch: NotRequired[Literal["fork", "fresh"]]
     notes: NotRequired[list[str]]
+    launch_id: NotRequired[str]  # under `trace`: a digest of what the ranks of one attempt have in common
 
 
 class RankRecord(TypedDict, total=False):
@@ -95,6 +97,9 @@ class RankRecord(TypedDict, total=False):
     env: dict[str, str]
     notes: list[str]
     unsupported: list[str]
+    args: list[str]  # under `trace`: the script's arguments, where they are not those in `run.json`
+    attempt: int  # under `trace`: the trial's number, once the ranks have agreed on it
+    signalled: bool  # under `trace`: the rank was sent a signal, as before a preemption
     tracebacks: list[str]  # of the probes that failed
 
 
@@ -104,7 +109,7 @@ CUDA_STARTUP_PARTS = ("driver", "context", "module_loading", "allocations")
 
 @dataclass(frozen=True)
 class RankSpec:
-    """What to run in a rank. Its place in the job comes from torchrun's environment variables."""
+    """What to run in a rank. Its place in the job comes from the launcher's variables."""
 
     script: str  # a path, or a module's name where `module` is set
     spool: str  # a node-local folder, shared by the ranks of one trial on this node
@@ -116,6 +121,8 @@ class RankSpec:
     settings: Settings = field(default_factory=dict)
     profile: bool = False
     preloaded_import_ns: int = 0  # what importing torch cost the parent that this rank was forked from
+    real_job: bool = False  # under `trace`: the rank ends as it would alone, however long that takes
+    attempt: int | None = None  # under `trace`: the number of the trial that this rank has claimed
 
 
 def default_warmup(steps: int | None) -> int:

@@ -1,7 +1,6 @@
 """`batch.per_rank` and `batch.global`."""
 
 import functools
-import os
 from collections import Counter
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stallscope.settings.combine import Conflict, batch_per_rank
 
+from .. import place
 from .effects import EffectLog
 from .loaders import NO_LOADER, after_construction
 
@@ -48,7 +48,7 @@ class _Sizes:
         self._usual: int | None = None
 
     def resize(self, loader: Any) -> None:
-        self._ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
+        self._ranks = dist.get_world_size() if dist.is_initialized() else place.current().world_size
         with self._log.guard(self._key):
             try:
                 self._wanted = batch_per_rank({key: self._log.get(key) for key in keys(self._log)}, self._ranks)

@@ -1,7 +1,6 @@
 """The record of what became of each setting. A setting counts as missed until it is seen to take effect."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +15,6 @@ def finish() -> None:
     """Settles the effects that the script could have undone. Call it before each write of the rank's record."""
     for check in _final_checks:
         check()
-
-
-def launch_shape() -> tuple[int, int]:
-    """The nodes, and the ranks on this one, as the launcher's variables give them."""
-    ranks = int(os.environ.get("WORLD_SIZE") or 1)
-    local = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks)
-    return int(os.environ.get("GROUP_WORLD_SIZE") or -(-ranks // local)), local
 
 
 class EffectLog:

@@ -14,8 +14,9 @@ from stallscope.settings import environment
 from stallscope.settings.combine import uncapped_transports
 from stallscope.units import parse_bandwidth
 
+from .. import place
 from . import process
-from .effects import EffectLog, finish, launch_shape
+from .effects import EffectLog, finish
 from .pacing import Pacer
 
 _BACKEND, _BANDWIDTH = "network.backend", "network.bandwidth"
@@ -86,10 +87,10 @@ class _Cap:
     def before_group(self) -> None:
         """NCCL reads its variables later than this, and a script sets its own earlier."""
         if self._rate and _BANDWIDTH in self._log:
-            nodes, local_ranks = launch_shape()
+            here = place.current()
             if dist.is_nccl_available():
-                os.environ.update(sockets_only(self._log.get(_BANDWIDTH), nodes))
-            self._pacer = self._pacer or Pacer(self._rate, nodes, local_ranks, self._log.guard(_BANDWIDTH))
+                os.environ.update(sockets_only(self._log.get(_BANDWIDTH), here.nodes or 1))
+            self._pacer = self._pacer or Pacer(self._rate, here, self._log.guard(_BANDWIDTH))
 
     def after_group(self, ranks: int, backends: set[str]) -> None:
         self._has_peers = self._has_peers or ranks > 1

@@ -12,8 +12,10 @@ import socket
 import statistics
 import struct
 import threading
+import zlib
 from collections import deque
 
+from ..place import Place
 from . import tcp
 
 _TICK_S = 0.02
@@ -22,14 +24,15 @@ _BUSY_BYTES = 16 * 1024  # more than a control message
 
 
 class Pacer:
-    def __init__(
-        self, bits_per_s: float, nodes: int, local_ranks: int, guard: contextlib.AbstractContextManager
-    ) -> None:
+    def __init__(self, bits_per_s: float, here: Place, guard: contextlib.AbstractContextManager) -> None:
         """Make it before the first process group. `guard` takes any failure of its thread."""
-        self.scope = "between nodes" if nodes > 1 else "between ranks"
+        several_nodes = (here.nodes or 1) > 1
+        self.scope = "between nodes" if several_nodes else "between ranks"
+        if here.ranks_per_node is None:
+            self.scope += ", because the launcher does not say which ranks share a node"
         self._rate = bits_per_s
-        self._local_ranks = local_ranks
-        self._spares_host = nodes > 1 and local_ranks > 1
+        self._place = here
+        self._spares_host = several_nodes and (here.ranks_per_node or 1) > 1
         self._earlier = set(tcp.connections())
         self._sockets: list[int] = []
         self._senders = 1
@@ -50,7 +53,7 @@ class Pacer:
                 self._spares_host = False
                 self.scope = "between all ranks, because the nodes share one address"
             else:
-                self._neighbours = _Neighbours(self._local_ranks)
+                self._neighbours = _Neighbours(self._place)
         self._pace_all()
         if first:
             self._thread.start()
@@ -89,11 +92,13 @@ class _Neighbours:
 
     _MESSAGE = struct.Struct("HH")
 
-    def __init__(self, local_ranks: int) -> None:
-        job = "-".join(os.environ.get(name, "")[:40] for name in ("MASTER_ADDR", "MASTER_PORT"))
-        self._rank = int(os.environ["LOCAL_RANK"])
-        first = int(os.environ["RANK"]) - self._rank
-        names = [f"\0stallscope-pacer-{job}-{first + rank}" for rank in range(local_ranks)]
+    def __init__(self, here: Place) -> None:
+        # Several torchrun agents may share a host. Other launchers need not give a node consecutive ranks.
+        node = os.environ.get("GROUP_RANK", socket.gethostname())
+        job = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")]
+        prefix = f"\0stallscope-pacer-{zlib.crc32(repr((job, node)).encode())}"
+        names = [f"{prefix}-{rank}" for rank in range(here.ranks_per_node or 1)]
+        self._rank = here.local_rank
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.bind(names.pop(self._rank))

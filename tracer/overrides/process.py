@@ -12,7 +12,8 @@ from stallscope.schema.records import Effect
 from stallscope.settings import environment
 from stallscope.settings.kinds import core_list, core_numbers
 
-from .effects import EffectLog, launch_shape
+from .. import place
+from .effects import EffectLog
 
 _FOR_NCCL = ("nccl.", "env.NCCL_", "env.TORCH_NCCL_")
 _FOR_GROUPS = (*_FOR_NCCL, "network.interface", "env.GLOO_")
@@ -23,7 +24,8 @@ backends: set[str] = set()  # of the process groups that the script has made
 
 def prepare(settings: Settings, effects: dict[str, Effect]) -> None:
     log = EffectLog(settings, effects)
-    for key, actual in zip(("nodes", "ranks_per_node"), launch_shape(), strict=True):
+    here = place.current()
+    for key, actual in (("nodes", here.nodes), ("ranks_per_node", here.ranks_per_node)):
         if log.get(key) == actual:
             log.applied(key)
         else:
@@ -79,7 +81,11 @@ def _set_affinity(log: EffectLog) -> None:
     if log.get(key) == "all":
         cores = allowed
     elif log.get(key) == "split":
-        cores = share_of(sorted(allowed, key=_place), int(os.environ.get("LOCAL_RANK") or 0), launch_shape()[1])
+        here = place.current()
+        if here.ranks_per_node is None:
+            log.turn_off(key, "the launcher does not say which ranks share a node. Set LOCAL_RANK and LOCAL_WORLD_SIZE")
+            return
+        cores = share_of(sorted(allowed, key=_topology), here.local_rank, here.ranks_per_node)
     else:
         cores = core_numbers(log.get(key))
     if lacking := set(cores) - set(allowed):
@@ -105,7 +111,7 @@ def share_of(cores: list[int], local_rank: int, ranks: int) -> list[int]:
     return cores[local_rank * each : (local_rank + 1) * each] or [cores[local_rank % len(cores)]]
 
 
-def _place(core: int) -> tuple[int, ...]:
+def _topology(core: int) -> tuple[int, ...]:
     """Sorts the threads of one physical core together, and the cores of one socket."""
     folder = f"/sys/devices/system/cpu/cpu{core}/topology"
     return *(int(read_text(f"{folder}/{name}") or 0) for name in ("physical_package_id", "core_id")), core

@@ -18,6 +18,7 @@ from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialReco
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
+from .. import place
 from ..recording import identity
 from . import ending
 from .supervisor import supervise
@@ -41,7 +42,7 @@ def trace(arguments: list[str]) -> int:
         configs=[{"id": _CONFIG, "settings": chosen}],
     )
     trial = _claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run))
-    extra = _prepare_cache(options.data, chosen) if options.data and identity.place().local_rank == 0 else RankRecord()
+    extra = _prepare_cache(options.data, chosen) if options.data and place.current().local_rank == 0 else RankRecord()
     os.environ.update(variables)
     spec = RankSpec(
         script=options.script,
@@ -107,7 +108,7 @@ def _check(options: argparse.Namespace, chosen: Settings) -> None:
 
 def _claim(run: RunFolder, record: RunRecord) -> TrialFolder:
     """Ranks cannot talk yet. Each writes the same shared files, and creates its own, which no earlier launch has."""
-    here = identity.place()
+    here = place.current()
     restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     trial_record = TrialRecord(id=f"{_CONFIG}-r{restart}", config=_CONFIG, repeat=restart, ranks=here.world_size)
     trial = run.trial(trial_record["id"])

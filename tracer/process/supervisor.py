@@ -20,6 +20,7 @@ from stallscope.schema.records import RankRecord, RankSpec
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
 
+from .. import place
 from ..recording import identity
 from .rank import run_rank
 
@@ -35,7 +36,7 @@ def supervise(spec: RankSpec, trial: TrialFolder, extra: RankRecord, redactor: R
     """Run the rank, store its trace with `extra` in its record, and return its exit code: -N after signal N."""
     inherited = set(reap.descendants())  # the shell's, such as the `tee` in `> >(tee log)`
     pid = _fork_rank(spec)
-    here = identity.place()
+    here = place.current()
     with suppress(OSError):
         write_json(trial.rank_record(here.rank), identity.new_record(pid))
 
@@ -112,8 +113,8 @@ def _wait_for(pid: int) -> int:
             return os.waitstatus_to_exitcode(status)
 
 
-def _find_local_ranks(trial: TrialFolder, here: identity.Place, pids: dict[int, int]) -> None:
-    for rank in range(here.rank + 1, here.rank + here.local_world_size):
+def _find_local_ranks(trial: TrialFolder, here: place.Place, pids: dict[int, int]) -> None:
+    for rank in range(here.rank + 1, here.rank + (here.ranks_per_node or 1)):
         with suppress(OSError, ValueError, KeyError):
             pids[rank] = read_json(trial.rank_record(rank))["pid"]
 
@@ -127,7 +128,7 @@ def _withdraw_claim(path: Path) -> None:
 def _store(spec: RankSpec, trial: TrialFolder, end: Ending, extra: RankRecord, redactor: Redactor) -> int:
     from stallscope.store import spool
 
-    rank = identity.place().rank
+    rank = place.current().rank
     code = spool.exit_code(Path(spec.spool), rank, end.returncode)
     if spool.rank_record(Path(spec.spool), rank) is None and not code:  # the script started ranks with other numbers
         _withdraw_claim(trial.rank_record(rank))

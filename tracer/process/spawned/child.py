@@ -11,6 +11,7 @@ from typing import Any
 
 from stallscope.schema.spool import trace_path
 
+from ... import place
 from ...overrides.process import prepare
 from ...recording import session as sessions
 from ...recording import stopping
@@ -68,8 +69,8 @@ class Child:
         if trace_path(Path(session.spec.spool), rank).exists():  # an earlier set of ranks has trained
             self._give_up()
             return
-        local_ranks = max(1, world_size * launched.local_world_size // launched.world_size)
-        local_ranks = min(local_ranks, world_size)
+        copies = launched.ranks_per_node or 1
+        local_ranks = min(max(1, world_size * copies // launched.world_size), world_size)
         session.record.update(
             {
                 "rank": rank,
@@ -79,22 +80,17 @@ class Child:
             }
         )
         self._is_rank, session.unmeasured_step = True, None
-        self._place(world_size, rank % local_ranks, local_ranks)
-        if launched.local_world_size > 1 and not rank % local_ranks:
+        self._place(place.Place(rank, world_size, rank % local_ranks, local_ranks, -(-world_size // local_ranks)))
+        if copies > 1 and not rank % local_ranks:
             session.recorder.note("the script starts its own ranks, so only one copy of it went on to train on a node")
 
-    def _place(self, world_size: int, local_rank: int, local_ranks: int) -> None:
+    def _place(self, here: place.Place) -> None:
         """Settle the settings that depend on a rank's place, which only now is known."""
         settings = {key: value for key, value in self._session.spec.settings.items() if key in _PLACED_BY_RANK}
         if "cpu.affinity" in settings:
             os.sched_setaffinity(0, self._lineage.cores)
-        variables = {"WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_ranks}
-        own = {name: os.environ[name] for name in variables if name in os.environ}
-        os.environ.update({name: str(value) for name, value in variables.items()})
+        place.settle(here)
         prepare(settings, self._session.record["effective"])
-        for name in variables.keys() - own.keys():
-            del os.environ[name]
-        os.environ.update(own)
 
     def _saving(self) -> None:
         if self._session.stopping and self._is_rank:

@@ -9,7 +9,7 @@ from time import perf_counter_ns
 from stallscope.host.machine import allowed_cores
 from stallscope.schema.records import RankSpec
 
-from ...recording.identity import Place, place
+from ...place import Place, current
 
 ENOUGH = signal.SIGURG  # a rank tells its parent that the script need not go on. It harms no process without a handler
 
@@ -23,7 +23,7 @@ class Lineage:
 
     spec: RankSpec
     pid: int = field(default_factory=os.getpid)
-    place: Place = field(default_factory=place)
+    place: Place = field(default_factory=current)
     cores: list[int] = field(default_factory=allowed_cores)
     agent_port: str | None = field(default_factory=lambda: os.environ.get("MASTER_PORT"))
     started_ns: int = field(default_factory=perf_counter_ns)
