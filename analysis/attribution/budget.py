@@ -1,29 +1,27 @@
-"""A trial's mean step, split into causes that add up to it."""
+"""A trial's steps, split into causes that add up to them."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
-from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of  # noqa: F401
-from stallscope.schema.tables import STEPS
+from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of
 
-from ..data.trial import Columns, StoredTrial
+from ..data.damage import note_gaps
+from ..data.trial import Columns, StoredTrial, arrays
 from . import critical_path
 from .collectives import Matched, match
-from .grid import NS_PER_MS, Grid, measured_grid
+from .grid import Grid, measured_grid
 from .own_time import own_time_ms, queued_share
 from .storage_check import without_false_storage
-
-_STEP_COLUMNS = [column.name for column in STEPS if column.name != "start_ns"]
-_COLLECTIVE_COLUMNS = ["rank", "step", "group", "seq", "kind", "group_size", "payload_bytes"]
-_COLLECTIVE_COLUMNS += ["lead_ns", "exposed_ns", "runq_ns", "duration_ns"]
 
 
 @dataclass(frozen=True)
 class Budget:
     """Arrays of two dimensions are rank x step, and those of one are per step. Times are in milliseconds."""
 
+    trial_id: str
     grid: Grid
     complete: bool  # no rank is missing
     recorded: dict[str, np.ndarray]  # the steps table; times by their names without `_ns`
@@ -31,30 +29,63 @@ class Budget:
     batches: Columns
     collectives: Matched
     last: np.ndarray | None  # the position of the rank that the others waited for; None if ranks never wait
-    parts: dict[str, np.ndarray]
+    charges: pd.DataFrame  # `attribution` in wide form, which is half its size: step, rank and a column for each part
     lengths: np.ndarray
 
     @property
     def step_ms(self) -> float:
         return float(self.lengths.mean())
 
+    @property
+    def attribution(self) -> pd.DataFrame:
+        """The tidy frame of trial, step, cause, part, rank and ms, by step. It is made anew on each use.
+
+        A step's rows add up to it, `unexplained` included, and a part that was not measured has no rows. `rank` is
+        whose time it was. It is null where several ranks never wait for each other: `ms` is then their mean.
+        """
+        parts = [part for part in CAUSE_OF_PART if part in self.charges]
+        ms = self.charges[parts].to_numpy()
+        on_path = np.arange(len(ms)) < len(self.lengths)
+        row, column = np.nonzero(on_path[:, None] | (ms != 0))
+        tidy = self.charges[["step", "rank"]].take(row).assign(ms=ms[row, column])
+        tidy["trial"] = pd.Categorical([self.trial_id]).repeat(len(row))
+        tidy["cause"] = pd.Categorical([CAUSE_OF_PART[part] for part in parts], CAUSES)[column]
+        tidy["part"] = pd.Categorical(parts, list(CAUSE_OF_PART))[column]
+        columns = ["trial", "step", "cause", "part", "rank", "ms"]
+        return tidy[columns].sort_values("step", kind="stable", ignore_index=True)
+
     @cached_property
+    def parts_ms(self) -> pd.Series:
+        """The mean step, by the parts that were measured."""
+        parts = self.charges.columns[2:]
+        return pd.Series([self.charges[part].to_numpy().sum() for part in parts], parts) / len(self.lengths)
+
+    @cached_property
+    def causes_ms(self) -> dict[str, float | None]:
+        """The mean step, by cause. None is not measured."""
+        return dict.fromkeys(CAUSES) | self.parts_ms.groupby(CAUSE_OF_PART).sum().to_dict()
+
+    @property
     def per_step(self) -> np.ndarray:
         """Step x cause, in the order of CAUSES. A cause that was not measured is NaN."""
         table = np.full((len(self.lengths), len(CAUSES)), np.nan)
         for column, cause in enumerate(CAUSES):
-            if parts := [values for part, values in self.parts.items() if CAUSE_OF_PART[part] == cause]:
-                table[:, column] = np.sum(parts, axis=0)
-        table[:, CAUSES.index("unexplained")] = self.lengths - np.nansum(table, axis=1)
+            if parts := [self.charges[part] for part in parts_of(cause) if part in self.charges]:
+                table[:, column] = sum(parts).groupby(self.charges["step"]).sum()
         return table
 
-    @cached_property
-    def causes_ms(self) -> dict[str, float | None]:
-        means = self.per_step.mean(axis=0)
-        return {cause: None if np.isnan(mean) else float(mean) for cause, mean in zip(CAUSES, means, strict=True)}
-
     def part_ms(self, *parts: str) -> float:
-        return sum(float(self.parts[part].mean()) for part in parts if part in self.parts)
+        """What these parts take of the mean step. One that was not measured counts as 0."""
+        return float(sum(self.parts_ms.get(part, 0) for part in parts))
+
+    @property
+    def inseparable_ms(self) -> float:
+        """Of `cpu_contention`: time in collectives that a slow link would explain as well."""
+        if self.last is None:
+            return 0.0
+        rows = self.collectives
+        on_path = rows.inseparable_ms[rows.rank == self.last[rows.step]]
+        return min(float(on_path.sum(dtype=float)) / len(self.last), self.part_ms("comm_runq"))
 
     @cached_property
     def model_blocked_ms(self) -> float:
@@ -64,54 +95,52 @@ class Budget:
         return float((blocked if self.last is None else blocked[self.last, np.arange(len(self.last))]).mean())
 
     def own_ms(self, *parts: str) -> np.ndarray:
-        """Each rank's own mean time in these parts."""
+        """Each rank's own mean time per step in these parts, by position."""
         means = (self.own[part].mean(axis=1, dtype=float) for part in parts if part in self.own)
         return sum(means, np.zeros(len(self.grid.ranks)))
 
 
 def budget_of(trial: StoredTrial) -> Budget | None:
-    """None where the trial has no measured step."""
-    steps = trial.columns("steps", _STEP_COLUMNS)
+    """Read a trial's tables and attribute its steps. None where it has no measured step."""
+    steps = trial.measures("steps", without=["start_ns"])
     if "step_ns" not in steps or (grid := measured_grid(steps)) is None:
         return None
-    recorded = _laid_out(steps, grid)
+    recorded, extents = grid.laid_out(steps), {"steps": _extent(steps)}
     del steps
-    batches = without_false_storage(trial, trial.columns("batches"))
+    batches = without_false_storage(trial, trial.measures("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
-    collectives = match(trial.columns("collectives", _COLLECTIVE_COLUMNS), grid, queued_share(own, grid))
+    collectives = trial.measures("collectives", without=["start_ns"])
+    extents |= {"batches": _extent(batches), "collectives": _extent(collectives)}
+    matched = match(collectives, grid, queued_share(own, grid))
+    del collectives
+    complete = note_gaps(trial, extents, grid.ranks, grid.steps, recorded)
 
     nothing = np.zeros(grid.shape, np.float32)
     comm, validation = recorded.get("comm", nothing), recorded.get("validation", nothing)
-    total = recorded["step"] + validation
+    total, positions = recorded["step"] + validation, np.arange(len(grid.steps))
     lengths = total.mean(axis=0, dtype=float)
     if comm.any():
         last = critical_path.last_ranks(comm)
         optimizer = recorded.get("optimizer", nothing)
-        parts = critical_path.charge(own, comm, total + np.roll(optimizer, 1, axis=1) - optimizer, last, collectives)
-        lengths -= validation[last, np.arange(len(last))]  # ranks that do not validate wait for the one that does
+        charges = critical_path.charge(own, comm, total + np.roll(optimizer, 1, axis=1) - optimizer, last, matched)
+        lengths -= validation[last, positions]  # ranks that do not validate wait for the one that does
+        ranks = pd.array(grid.ranks[charges["rank"]], "Int32")
     else:
         last = None
-        parts = {part: values.mean(axis=0, dtype=float) for part, values in own.items()}
-        if "comm" in recorded:
-            parts.update(transfer=np.zeros_like(lengths), straggler=np.zeros_like(lengths))
+        parts = own | dict.fromkeys(("transfer", "straggler") if "comm" in recorded else (), nothing)
+        means = {part: values.mean(axis=0, dtype=float) for part, values in parts.items()}
+        charges = pd.DataFrame({"step": positions, "rank": 0} | means, copy=False)
         lengths -= validation.mean(axis=0, dtype=float)
-    trial.note_missing_files("ranks", grid.ranks.tolist())
-    trial.note_missing_files("collectives", grid.ranks[comm.any(axis=1)].tolist())
-    if len(batches["rank"]):
-        trial.note_missing_files("batches", grid.ranks[recorded.get("data", nothing).any(axis=1)].tolist())
-    complete = not trial.note_missing(grid.ranks.tolist())
+        ranks = pd.array([grid.ranks[0] if len(grid.ranks) == 1 else None], "Int32").repeat(len(positions))
     if not complete and len(grid.ranks) == 1:
-        parts.pop("straggler", None)
-    return Budget(grid, complete, recorded, own, batches, collectives, last, parts, lengths)
+        charges = charges.drop(columns="straggler", errors="ignore")
+    step, _, *charged = arrays(charges).values()
+    explained = np.bincount(step, sum(charged, np.zeros(len(step))))
+    charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))
+    charges["step"], charges["rank"] = grid.steps[step], ranks
+    return Budget(trial.id, grid, complete, recorded, own, arrays(batches), matched, last, charges, lengths)
 
 
-def _laid_out(steps: Columns, grid: Grid) -> dict[str, np.ndarray]:
-    cells = grid.cells(steps)
-    rows = np.zeros(len(grid.ranks) * len(grid.steps) + 1, np.int64)
-    rows[cells] = np.arange(len(cells))  # rows outside the grid land in the spare last slot
-    rows = rows[:-1].reshape(grid.shape)
-    return {
-        name.removesuffix("_ns"): (values[rows] / NS_PER_MS).astype(np.float32) if name[-3:] == "_ns" else values[rows]
-        for name, values in steps.items()
-        if name not in ("rank", "step", "warmup")
-    }
+def _extent(rows: pd.DataFrame) -> pd.Series:
+    """Each rank's last step in a table."""
+    return rows["step"].groupby(rows["rank"]).max()

@@ -1,21 +1,22 @@
-"""Matches collectives across ranks by group and sequence, and tells transfer from waiting. No clocks are compared."""
+"""Matches collectives across ranks by group and sequence, and tells transfer from waiting. No clocks are compared.
 
-from collections.abc import Callable
+docs/attribution.md has a worked example.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
-from ..data.trial import Columns
 from .grid import NS_PER_MS, Grid
 
 # In these some ranks can return before others have arrived, so a short exposure does not show who came last.
 ONE_SIDED = ("broadcast", "buffers", "reduce", "gather", "scatter", "send", "recv")
 
-# A rank's own backend threads take its core now and then. One more busy thread on the core takes half of it.
+# Shares of a rank's runnable time. Its own backend threads take its core now and then; another busy thread takes half.
 _UNCROWDED, _CROWDED = 0.15, 0.4
-_COPY_NS_PER_BYTE = 2  # a slow core's cost of sending, receiving and adding over TCP
-_TURN_NS = 1_500_000  # half of a scheduler's time slice
-_FEWEST_FOR_STEADY = 5
+_STEADY_QUANTILE = 0.1
+_FEWEST_FOR_STEADY = 5  # collectives of one kind and size
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Matched:
     last_rank: np.ndarray
     waiting_ms: np.ndarray  # for `last_rank` to arrive
     starved_ms: np.ndarray  # of the rest: the threads that move the data had no core
+    inseparable_ms: np.ndarray  # of `starved_ms`: a slow link would look the same
     bounded: bool = False  # the collectives' whole lengths are known, and transfer cannot exceed the shortest
 
     @property
@@ -39,77 +41,71 @@ class Matched:
         return self.exposed_ms - self.waiting_ms - self.starved_ms
 
 
-def match(rows: Columns, grid: Grid, queued: np.ndarray) -> Matched:
-    """`queued` is, for each rank and step, the share of its running time that the rank waited for a core."""
-    cells = grid.cells(rows)
+def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
+    """Split each row of the collectives table into waiting, starvation and transfer.
+
+    `queued` is, for each rank and step, the share of its runnable time that the rank waited for a core.
+    """
+    cells = grid.cells(collectives)
     inside = cells >= 0
-    rank, step = np.divmod(cells[inside], len(grid.steps))
+    rank, step = (position.astype(np.int32) for position in np.divmod(cells[inside], len(grid.steps)))
+    kinds, groups = collectives["kind"].array, collectives["group"].array
+    kind = kinds.codes[inside]
 
     def column(name: str) -> np.ndarray:
-        return rows[name][inside] if name in rows else np.zeros(len(rank), np.int64)
+        return collectives[name].to_numpy()[inside] if name in collectives else np.zeros(len(rank), np.int32)
 
-    exposed, lead = column("exposed_ns"), column("lead_ns")
-    which = _dense(column("seq") * len(rows["group_names"]) + column("group"))
-    last = _row_with_least(exposed, which)
-    if "lead_ns" in rows:
-        one_sided = np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
-        if one_sided.any():
-            last = np.where(one_sided, _row_with_least(-lead, which), last)
+    def ms(name: str) -> np.ndarray:
+        return column(name).astype(np.float32) / np.float32(NS_PER_MS)
+
+    exposed, size, payload = ms("exposed_ns"), column("group_size"), column("payload_bytes")
+    which = pd.factorize(column("seq") * len(groups.categories) + groups.codes[inside])[0]
+    one_sided = kinds.categories.isin(ONE_SIDED)[kind]
+    last = row_with_least(exposed, which)
+    if "lead_ns" in collectives and one_sided.any():
+        last = np.where(one_sided, row_with_least(-ms("lead_ns"), which), last)
     waiting = np.maximum(exposed - exposed[last], 0)
-    if "lead_ns" in rows:  # a rank is late only by its own work: the rest is how unevenly the last collective ended
+    if "lead_ns" in collectives:  # a rank is late only by its own work: the rest is how unevenly the last one ended
+        lead = ms("lead_ns")
         waiting = np.clip(lead[last] - lead, 0, waiting)
-    if bounded := "duration_ns" in rows:
-        duration = column("duration_ns")
-        two_sided = ~np.isin(rows["kind_names"], ONE_SIDED)[column("kind")]
-        waiting = np.maximum(waiting, (exposed - duration[_row_with_least(duration, which)]) * two_sided)
+    if bounded := "duration_ns" in collectives:
+        duration = ms("duration_ns")
+        waiting = np.maximum(waiting, (exposed - duration[row_with_least(duration, which)]) * ~one_sided)
 
-    starved = np.zeros(len(rank))
-    if queued.max() > _UNCROWDED:
+    starved = inseparable = np.zeros(len(rank), np.float32)
+    if len(rank) and queued.max() > _UNCROWDED:
         # gloo's threads also queue behind each other while cores are idle. That is its latency, not starvation.
-        crowded = np.clip((queued[rank, step] - _UNCROWDED) / (_CROWDED - _UNCROWDED), 0, 1)
-        runq = (column("runq_ns") * crowded).astype(np.int64)
-        message = column("payload_bytes") * len(rows["kind_names"]) + column("kind")
-        on_wire = _steady_exposure(exposed, last, message) - _starvation_bound(column, float(queued.mean(axis=1).max()))
-        starved = np.clip(exposed - waiting - np.maximum(on_wire, 0), 0, runq[_row_with_least(-runq, which)])
-    return Matched(
-        rank=rank,
-        step=step,
-        kind=column("kind"),
-        kinds=rows["kind_names"],
-        group_size=column("group_size"),
-        payload_bytes=column("payload_bytes"),
-        exposed_ms=exposed / NS_PER_MS,
-        last_rank=rank[last],
-        waiting_ms=waiting / NS_PER_MS,
-        starved_ms=starved / NS_PER_MS,
-        bounded=bounded,
-    )
+        runq = ms("runq_ns") * np.clip((queued[rank, step] - _UNCROWDED) / (_CROWDED - _UNCROWDED), 0, 1)
+        runq = runq[row_with_least(-runq, which)]
+        rows, of_row = np.unique(last, return_inverse=True)
+        facts = {"kind": kind, "size": size, "payload": payload, "exposed": exposed, "cpu": ms("cpu_ns")}
+        shortest = pd.DataFrame({name: values[rows] for name, values in facts.items()})
+        least, most = (bound[of_row] for bound in _time_on_the_link(shortest, float(queued.mean(axis=1).max())))
+        starved = np.clip(exposed - waiting - least, 0, runq)
+        inseparable = starved - np.clip(exposed - waiting - most, 0, runq)
+    names = np.array(kinds.categories, str)
+    return Matched(rank, step, kind, names, size, payload, exposed, rank[last], waiting, starved, inseparable, bounded)
 
 
-def _steady_exposure(exposed: np.ndarray, last: np.ndarray, message: np.ndarray) -> np.ndarray:
-    """What nearly every collective of the row's kind and size took. A link is steady, and a scheduler is not."""
-    shortest = np.flatnonzero(last == np.arange(len(last)))
-    messages, group, counts = np.unique(message[shortest], return_inverse=True, return_counts=True)
-    ordered = exposed[shortest][np.lexsort((exposed[shortest], group))]
-    steady = np.where(counts >= _FEWEST_FOR_STEADY, ordered[np.cumsum(counts) - counts + counts // 10], 0)
-    return steady[np.searchsorted(messages, message[last])]
+def _time_on_the_link(shortest: pd.DataFrame, queued: float) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most milliseconds that the link took of each collective, from its last rank's row.
+
+    A link is steady and a scheduler is not, so the most is what nearly every collective of that kind and size took.
+    Starvation can add two things to all of them. It stretches the CPU time of the threads that move the data. And each
+    round of the ring waits for a turn on a core: the sum of n such waits is about sqrt(n) times its own spread.
+    """
+    alike = shortest.groupby(["kind", "size", "payload"], sort=False)["exposed"]
+    steady = alike.transform("quantile", _STEADY_QUANTILE, interpolation="lower")
+    turns = (alike.transform("median") - steady) * np.sqrt(2 * (shortest["size"] - 1).clip(lower=0))
+    stretch = shortest["cpu"] * queued / max(1 - queued, np.finfo(np.float32).eps)
+    known = alike.transform("size") >= _FEWEST_FOR_STEADY
+    least, most = (steady - turns - stretch).clip(lower=0).where(known, 0), steady.where(known, np.inf)
+    return least.to_numpy(np.float32), most.to_numpy(np.float32)
 
 
-def _starvation_bound(column: Callable[[str], np.ndarray], queued: float) -> np.ndarray:
-    """The most that starvation adds to every collective: its copying is stretched, and each round waits for a turn."""
-    rounds = 2 * (column("group_size").astype(np.int64) - 1)
-    return queued / max(1 - queued, 0.01) * (column("payload_bytes") * _COPY_NS_PER_BYTE + rounds * _TURN_NS)
-
-
-def _dense(keys: np.ndarray) -> np.ndarray:
-    if len(keys) and int(keys.max()) - int(keys.min()) <= 4 * len(keys):
-        return keys - keys.min()
-    return np.unique(keys, return_inverse=True)[1]
-
-
-def _row_with_least(values: np.ndarray, which: np.ndarray) -> np.ndarray:
-    """For each row, the row of the same collective that has the least value."""
-    least = np.full(which.max(initial=0) + 1, np.iinfo(np.int64).max)
+def row_with_least(values: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """For each row, the row of the same collective (`which`, numbered from 0) that has the least value."""
+    least = np.full(which.max(initial=0) + 1, np.inf, values.dtype)
     np.minimum.at(least, which, values)
     winners = np.flatnonzero(values == least[which])
     row = np.zeros(len(least), np.int64)

@@ -1,10 +1,11 @@
 """Splits each wait for a batch by what its maker was doing."""
 
 import numpy as np
+import pandas as pd
 
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
-from ..data.trial import Columns
+from ..data.trial import Columns, arrays
 
 FETCH_COLUMNS = {
     "preprocess": "fetch_cpu_ns",
@@ -12,19 +13,23 @@ FETCH_COLUMNS = {
     "loader_storage": "fetch_storage_ns",
     "input_other": "fetch_blocked_ns",
 }
+NEEDED_COLUMNS = ("loader", "worker", "first", "start_ns", "fetch_start_ns", "wait_runq_ns", *FETCH_COLUMNS.values())
 SAMPLER_COLUMNS = {"sampler_cpu_ns": "sampler", "sampler_blocked_ns": "sampler_blocked"}
 SAMPLER_PARTS = tuple(SAMPLER_COLUMNS.values())
-_IDLE_NS = 1_000_000  # a worker that paused for longer between two batches had caught up
-_DEEPEST_QUEUE = 8
+_BRIEF_PAUSE = 0.1  # of a fetch. A worker that paused for longer, beyond its upkeep, had caught up
 
 
-def split_waits(batches: Columns, prefetch: int) -> Columns:
-    """Nanoseconds per row and part. A row's parts add up to its wait."""
-    wait, worker = (batches["wait_ns"] + batches.get("background_ns", 0)).astype(float), batches["worker"]
+def split_waits(table: pd.DataFrame, prefetch: int) -> Columns:
+    """Nanoseconds for each row of the batches table, by part. A row's parts add up to its wait.
+
+    `prefetch` is how many batches ahead each worker is asked.
+    """
+    batches = arrays(table)
+    wait, worker = batches["wait_ns"] + batches.get("background_ns", 0), batches["worker"]
     sampler_cpu, sampler_blocked = (batches.get(name, 0) for name in SAMPLER_COLUMNS)
     wait = np.maximum(wait - sampler_cpu - sampler_blocked, 0)
-    span = sum((batches[column] for column in FETCH_COLUMNS.values()), np.zeros(len(wait), np.int64))
-    begins = batches["fetch_start_ns"] - batches["start_ns"]  # from when the rank asked
+    span = sum((batches[column] for column in FETCH_COLUMNS.values()), np.zeros_like(wait))
+    begins = (batches["fetch_start_ns"] - batches["start_ns"]).astype(np.float32)  # from when the rank asked
     from_worker = worker > OWN_PROCESS
 
     starting = np.where(from_worker & batches["first"], np.clip(begins, 0, wait), 0)
@@ -51,20 +56,21 @@ def split_waits(batches: Columns, prefetch: int) -> Columns:
 
 def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int) -> Columns:
     """A batch is asked of its worker `prefetch` batches ahead, so any of those made without a pause delays it."""
-    maker = (batches["rank"].astype(np.int64) << 32) + (batches["loader"].astype(np.int64) << 16) + batches["worker"]
-    order = np.argsort(maker, kind="stable")
-    maker, start, span = maker[order], batches["fetch_start_ns"][order], span[order]
-    unbroken = np.zeros(len(order), bool)
-    pause = start[1:] - start[:-1] - span[:-1]
-    unbroken[1:] = (maker[1:] == maker[:-1]) & (pause < _IDLE_NS + span[1:] // 10)
+    order = np.lexsort([batches[name] for name in ("worker", "loader", "rank")])
+    span = span[order]
+    pause = np.diff(batches["fetch_start_ns"][order]).astype(np.float32) - span[:-1]
+    if "upkeep_cpu_ns" in batches:
+        pause -= batches["upkeep_cpu_ns"][order[1:]]
+    unbroken = np.append(False, pause < _BRIEF_PAUSE * np.maximum(span[1:], span[:-1]))
+    for name in ("worker", "loader", "rank"):
+        unbroken[1:] &= np.diff(batches[name][order]) == 0
     unbroken &= batches["worker"][order] > OWN_PROCESS
 
     index = np.arange(len(order))
-    streak_start = np.maximum.accumulate(np.where(unbroken, 0, index))
-    window_start = np.maximum(streak_start, index + 1 - min(prefetch, _DEEPEST_QUEUE))
+    window_start = np.maximum(np.maximum.accumulate(np.where(unbroken, 0, index)), index + 1 - prefetch)
     work = {}
     for column in FETCH_COLUMNS.values():
-        running = np.concatenate(([0], np.cumsum(batches[column][order])))
-        work[column] = np.empty(len(order))
+        running = np.append(0, np.cumsum(batches[column][order], dtype=float))
+        work[column] = np.empty(len(order), np.float32)
         work[column][order] = running[1:] - running[window_start]
     return work

@@ -1,20 +1,21 @@
 """What each rank spent on its own in each step, outside collectives, in parts that are finer than causes."""
 
 import numpy as np
+import pandas as pd
 
 from stallscope.schema.causes import CAUSE_OF_PART, INPUT_PARTS, STORED_PARTS  # noqa: F401
 
 from ..data.trial import Columns, StoredTrial
 from .grid import NS_PER_MS, Grid
-from .input_waits import split_waits
+from .input_waits import NEEDED_COLUMNS, split_waits
 
 _THREAD_BEHIND = 0.7  # of the step
 
 
 def own_time_ms(
-    trial: StoredTrial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: Columns
+    trial: StoredTrial, grid: Grid, steps_ms: dict[str, np.ndarray], batches: pd.DataFrame
 ) -> dict[str, np.ndarray]:
-    """A rank x step array for each part that was measured."""
+    """Milliseconds, rank x step, for each part that was measured. `steps_ms` is the steps table, laid out."""
     stored = {part: column.removesuffix("_ns") for part, column in STORED_PARTS.items()}
     parts = {part: steps_ms[name] for part, name in stored.items() if name in steps_ms}
     compute = [steps_ms[phase] for phase in ("forward", "backward") if phase in steps_ms]
@@ -36,13 +37,13 @@ def queued_share(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
     """The share of its own running time that a rank waited for a core: in the step, or in the trial if that is more."""
     if "runq" not in own or "compute" not in own:
         return np.zeros(grid.shape, np.float32)
-    runq, runnable = own["runq"], np.maximum(own["runq"] + own["compute"] + own.get("host", 0), 1e-6)
+    runq, runnable = own["runq"], np.maximum(own["runq"] + own["compute"] + own.get("host", 0), 1 / NS_PER_MS)
     return np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
 
 
-def _input_parts(trial: StoredTrial, grid: Grid, data_ms: np.ndarray, batches: Columns) -> dict[str, np.ndarray]:
-    if not len(batches["rank"]):
-        nothing_to_split = ("preprocess", "worker_start") if trial.run["source"] != "import" else ()
+def _input_parts(trial: StoredTrial, grid: Grid, data_ms: np.ndarray, batches: pd.DataFrame) -> dict[str, np.ndarray]:
+    if batches.empty or not set(NEEDED_COLUMNS) <= set(batches):
+        nothing_to_split = () if trial.run["source"] == "import" or data_ms.any() else ("preprocess", "worker_start")
         return {"input_other": data_ms, **{part: np.zeros_like(data_ms) for part in nothing_to_split}}
     cells = grid.cells(batches)
     waited_ms = grid.total(cells, batches["wait_ns"]) / NS_PER_MS
@@ -53,12 +54,13 @@ def _input_parts(trial: StoredTrial, grid: Grid, data_ms: np.ndarray, batches: C
     return parts
 
 
-def in_background(batches: Columns) -> np.ndarray:
-    return batches["background_ns"] > 0 if "background_ns" in batches else np.zeros(len(batches["rank"]), bool)
+def in_background(batches: pd.DataFrame | Columns) -> np.ndarray:
+    """For each row of the batches table: whether a thread other than the training thread took the batch."""
+    return np.asarray(batches.get("background_ns", np.zeros(len(batches["rank"])))) > 0
 
 
 def _waits_for_a_thread(
-    trial: StoredTrial, grid: Grid, blocked_ms: np.ndarray, steps_ms: dict[str, np.ndarray], batches: Columns
+    trial: StoredTrial, grid: Grid, blocked_ms: np.ndarray, steps_ms: dict[str, np.ndarray], batches: pd.DataFrame
 ) -> dict[str, np.ndarray]:
     """The loop's wait for a prefetching thread looks like any other blocking.
 
@@ -76,7 +78,7 @@ def _waits_for_a_thread(
 
 
 def _split(
-    trial: StoredTrial, grid: Grid, batches: Columns, cells: np.ndarray, felt: np.ndarray
+    trial: StoredTrial, grid: Grid, batches: pd.DataFrame, cells: np.ndarray, felt: np.ndarray
 ) -> dict[str, np.ndarray]:
     prefetch = max((loader.get("prefetch_factor") or 1 for _, loader in trial.training_loaders()), default=2)
     return {

@@ -6,29 +6,32 @@ A batch that read from a disk is charged all its blocked time, although it may a
 import math
 
 import numpy as np
+import pandas as pd
 
 from ..data.nodes import node_use
-from ..data.trial import Columns, StoredTrial
+from ..data.trial import StoredTrial
+from .input_waits import NEEDED_COLUMNS
 
 _FEWEST_LOOKS = 30
-_LOOK_S = 0.025
+_LOOK_S = 0.025  # how often the sampler looks at the processes
 _WORTH_CHECKING = 0.05  # of the time waited for batches
 
 
-def without_false_storage(trial: StoredTrial, batches: Columns) -> Columns:
-    """The batches, with what the samples rule out moved from `fetch_storage_ns` to `fetch_blocked_ns`."""
-    if not len(batches["rank"]) or batches["fetch_storage_ns"].sum() <= _WORTH_CHECKING * batches["wait_ns"].sum():
+def without_false_storage(trial: StoredTrial, batches: pd.DataFrame) -> pd.DataFrame:
+    """The batches table, with what the samples rule out moved from `fetch_storage_ns` to `fetch_blocked_ns`."""
+    if not set(NEEDED_COLUMNS) <= set(batches):
         return batches
-    series = node_use(trial).series
-    storage = batches["fetch_storage_ns"].copy()
-    order = np.argsort(batches["rank"], kind="stable")
+    claimed, starts = batches["fetch_storage_ns"].to_numpy(), batches["fetch_start_ns"].to_numpy()
+    if claimed.sum() <= _WORTH_CHECKING * batches["wait_ns"].sum():
+        return batches
+    series, storage, rows_of = node_use(trial).series, claimed.copy(), batches.groupby("rank").indices
     for key, watched in series.get("watched_s", {}).items():
-        rows = order[slice(*np.searchsorted(batches["rank"], [int(key[1]), int(key[1]) + 1], sorter=order))]
-        if len(rows):
+        if (rows := rows_of.get(int(key[1]))) is not None:
             waited = series.get("storage_wait_s", {}).get(key) or [(at, 0) for at, _ in watched]
-            storage[rows] = storage[rows] * _borne_out(batches["fetch_start_ns"][rows], storage[rows], watched, waited)
-    blocked = batches["fetch_blocked_ns"] + batches["fetch_storage_ns"] - storage
-    return {**batches, "fetch_storage_ns": storage, "fetch_blocked_ns": blocked}
+            storage[rows] *= _borne_out(starts[rows], claimed[rows].astype(np.int64), watched, waited)
+    batches["fetch_blocked_ns"] += claimed - storage
+    batches["fetch_storage_ns"] = storage
+    return batches
 
 
 def _borne_out(

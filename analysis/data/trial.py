@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from stallscope.schema import Settings
 from stallscope.schema.records import PEER_GONE, Effect, Failure, RankRecord, RunRecord, TrialRecord
+from stallscope.schema.tables import TABLES
 from stallscope.store.files import open_run, read_json
 from stallscope.store.layout import TrialFolder
 from stallscope.store.parquet import read_tables
@@ -18,6 +20,7 @@ from stallscope.store.parquet import read_tables
 from ..wording import ranks_text
 
 Columns = dict[str, np.ndarray]
+_WORTH_RELEASING_BYTES = 2**20
 _FIELD_TYPES = {
     **dict.fromkeys(("rank", "world_size"), int),
     **dict.fromkeys(("loaders", "models", "notes", "unsupported"), list),
@@ -101,44 +104,45 @@ class StoredTrial:
         for rank, record in self.ranks.items():
             yield from ((rank, loader) for loader in record.get("loaders", []) if loader.get("trains"))
 
-    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-        table, damaged = read_tables(self.folder.table_files(name), name, columns)
+    def table(self, name: str, columns: Sequence[str] | None = None, *, compact: bool = False) -> pa.Table:
+        table, damaged = read_tables(self.folder.table_files(name), name, columns, compact=compact)
         self._note_damaged(damaged)
         return table
 
-    def columns(self, name: str, columns: Sequence[str] | None = None) -> Columns:
-        """A table as arrays. Nulls are 0, a column with nothing but nulls is left out, and text is numbered."""
-        table = self.table(name, columns)
-        arrays = {}
-        for column, values in zip(table.column_names, table.columns, strict=True):
+    def frame(self, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """All ranks' rows of a table, as stored: times are in nanoseconds. NaN is not measured. Text is categorical."""
+        return self.table(table, columns).to_pandas(strings_to_categorical=True)
+
+    def measures(self, table: str, without: Sequence[str] = ()) -> pd.DataFrame:
+        """A table to compute with. Durations are float32, a measure that no row has is left out, and nulls are 0."""
+        names = [column.name for column in TABLES[table] if column.name not in without]
+        stored = dict(zip(names, self.table(table, names, compact=True).columns, strict=True))
+        columns = {}
+        for name in names:
+            values = stored.pop(name)  # so that only one column is ever held twice
             if values.type == pa.string():
-                encoded = (values.fill_null("") if values.null_count else values).combine_chunks().dictionary_encode()
-                arrays[column] = encoded.indices.to_numpy()
-                arrays[f"{column}_names"] = np.array(encoded.dictionary.to_pylist())
+                text = values.fill_null("").combine_chunks().dictionary_encode()
+                columns[name] = pd.Categorical.from_codes(text.indices.to_numpy(), text.dictionary.to_pylist())
             elif not values.null_count:
-                arrays[column] = values.to_numpy()
+                columns[name] = values.to_numpy()
             elif values.null_count < len(values):
-                arrays[column] = values.fill_null(pa.scalar(0).cast(values.type)).to_numpy()
-        return arrays
+                columns[name] = values.fill_null(pa.scalar(0).cast(values.type)).to_numpy()
+            if values.nbytes > _WORTH_RELEASING_BYTES:
+                pa.default_memory_pool().release_unused()
+        return pd.DataFrame(columns, copy=False)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def note_missing(self, present: Sequence[int]) -> bool:
-        missing = sorted(set(range(self.world_size)) - set(present))
-        if missing:
+        """Note the ranks that are not among those with steps, and return whether there are any."""
+        if missing := sorted(set(range(self.world_size)) - set(present)):
             self.note(
                 f"Steps are missing for {ranks_text(missing)} of {self.world_size}, "
                 "so transfer cannot be told from waiting: `network` is an upper bound."
             )
         return bool(missing)
-
-    def note_missing_files(self, table: str, needed_by: Sequence[int]) -> None:
-        """Of ranks whose steps are there."""
-        locate = self.folder.rank_record if table == "ranks" else partial(self.folder.table, table)
-        if missing := [rank for rank in needed_by if not locate(rank).exists()]:
-            self.note(f"Files under {table}/ are missing for {ranks_text(missing)}, so some evidence is left out.")
 
     def _read_records(self, paths: list[Path], key: str) -> list[dict[str, Any]]:
         records, damaged = [], []
@@ -158,6 +162,11 @@ class StoredTrial:
             names = ", ".join(str(path.relative_to(self.folder.path)) for path in paths[:3])
             more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
             self.note(f"Damaged, and left out: {names}{more}.")
+
+
+def arrays(frame: pd.DataFrame) -> Columns:
+    """A frame's columns, without a copy."""
+    return {str(name): column.to_numpy() for name, column in frame.items()}
 
 
 def _has_its_type(name: str, value: object) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -36,26 +37,42 @@ def write_table(path: Path, table: str, columns: Mapping[str, Any]) -> None:
             compression="zstd",
             use_dictionary=[f.name for f in schema if f.type == pa.string()],
             write_statistics=False,
+            write_page_checksum=True,
             store_schema=False,
         )
 
 
-def read_tables(paths: Sequence[Path], table: str, columns: Sequence[str] | None = None) -> tuple[pa.Table, list[Path]]:
-    """The rows of all files that can be read, and the files that cannot. A column that a file lacks is null."""
-    full = arrow_schema(table)
-    names = list(columns or full.names)
-    schema = pa.schema([full.field(name) for name in names])
+def read_tables(
+    paths: Sequence[Path], table: str, columns: Sequence[str] | None = None, *, compact: bool = False
+) -> tuple[pa.Table, list[Path]]:
+    """The rows of all files that can be read, and the files that cannot. A column that a file lacks is null.
+
+    `compact` gives durations as float32, which is half the memory and exact to seven digits.
+    """
+    names = list(columns or arrow_schema(table).names)
+    stored = pa.schema(map(arrow_schema(table).field, names))
+    durations = [compact and name.endswith("_ns") and not name.endswith(("start_ns", "time_ns")) for name in names]
+    schema = pa.schema(f.with_type(pa.float32()) if small else f for f, small in zip(stored, durations, strict=True))
+
+    def conformed(rows: pa.RecordBatch) -> pa.Table:
+        if not rows.schema.equals(stored):
+            arrays = [rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in names]
+            rows = pa.RecordBatch.from_arrays(arrays, names=names).cast(stored)
+        narrowed = [
+            values.cast(pa.float32(), safe=False) if small else values
+            for values, small in zip(rows.columns, durations, strict=True)
+        ]
+        return pa.Table.from_arrays(narrowed, schema=schema)
 
     def read(path: Path) -> pa.Table | None:
         try:
-            with pa.OSFile(os.fspath(path)) as source, pq.ParquetFile(source, pre_buffer=False) as file:
+            with pa.OSFile(os.fspath(path)) as source:
+                file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
                 if not _REQUIRED[table].issubset(file.schema.names):
                     return None
-                found = file.read(names, use_threads=False)
-            if not found.schema.equals(schema):
-                arrays = [found[name] if name in found.column_names else pa.nulls(len(found)) for name in names]
-                found = pa.Table.from_arrays(arrays, names=names).cast(schema)
-            return found if _is_sound(found, table, path) else None
+                parts = [conformed(rows) for rows in file.iter_batches(columns=names, use_threads=False)]
+            found = pa.concat_tables(parts or [schema.empty_table()])
+            return found if len(found) == file.metadata.num_rows and _is_sound(found, table, path) else None
         except (OSError, ValueError, pa.ArrowException):
             return None
 
@@ -70,11 +87,13 @@ def read_tables(paths: Sequence[Path], table: str, columns: Sequence[str] | None
 
 
 def _is_sound(rows: pa.Table, table: str, path: Path) -> bool:
-    """The rows are those of the rank that the file is named after, and can be placed in steps."""
+    """The required values are there, and the rows are those of the file's rank and can be placed in steps."""
     names = rows.column_names
+    if any(rows[name].null_count for name in _REQUIRED[table].intersection(names)):
+        return False
     if not len(rows) or "rank" not in names or "step" not in names:
         return True
-    rank, step, named = rows["rank"], rows["step"], path.stem.removeprefix("rank-")
-    if rank.null_count or step.null_count or (named.isdigit() and rank[0].as_py() != int(named)):
+    rank, step, named = rows["rank"].to_numpy(), rows["step"].to_numpy(), path.stem.removeprefix("rank-")
+    if not named.isdecimal() or (rank != int(named)).any():
         return False
-    return step.to_numpy().min() >= (0 if table == "steps" else -1)
+    return step.min() >= 0 and np.diff(np.sort(step)).all() if table == "steps" else step.min() >= -1

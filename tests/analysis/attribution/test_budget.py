@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -147,8 +148,8 @@ def waits_of(*rows):
     columns = {name: np.array([row[index] for row in rows]) * MS for index, name in enumerate(names)}
     for name in ("rank", "loader", "worker", "wait_runq_ns", "fetch_runq_ns", "fetch_blocked_ns"):
         columns[name] = np.zeros(len(rows), np.int64)
-    parts = split_waits(columns | {"first": np.array([row[5] for row in rows])}, prefetch=2)
-    return {part: values[-1] / MS for part, values in parts.items() if values[-1]}
+    parts = split_waits(pd.DataFrame(columns | {"first": [row[5] for row in rows]}), prefetch=2)
+    return {part: round(float(values[-1]) / MS, 3) for part, values in parts.items() if values[-1]}
 
 
 def test_a_wait_is_charged_to_the_earlier_fetch_that_put_the_worker_behind():
