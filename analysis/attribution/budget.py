@@ -71,7 +71,7 @@ class Budget:
         table = np.full((len(self.lengths), len(CAUSES)), np.nan)
         for column, cause in enumerate(CAUSES):
             if parts := [self.charges[part] for part in parts_of(cause) if part in self.charges]:
-                table[:, column] = sum(parts).groupby(self.charges["step"]).sum()
+                table[:, column] = sum(parts[1:], parts[0]).groupby(self.charges["step"]).sum()
         return table
 
     def part_ms(self, *parts: str) -> float:

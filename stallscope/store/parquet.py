@@ -96,4 +96,4 @@ def _is_sound(rows: pa.Table, table: str, path: Path) -> bool:
     rank, step, named = rows["rank"].to_numpy(), rows["step"].to_numpy(), path.stem.removeprefix("rank-")
     if not named.isdecimal() or (rank != int(named)).any():
         return False
-    return step.min() >= 0 and np.diff(np.sort(step)).all() if table == "steps" else step.min() >= -1
+    return bool(step.min() >= 0 and np.diff(np.sort(step)).all() if table == "steps" else step.min() >= -1)
