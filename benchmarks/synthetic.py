@@ -68,7 +68,7 @@ def _simulate(job: Job, steps: int, random: np.random.Generator) -> dict[str, np
     def about(milliseconds: float, size: tuple[int, ...] = shape) -> np.ndarray:
         return (milliseconds * 1e6 * pace * random.lognormal(0, 0.02, size)).astype(np.int64)
 
-    names = [*_FETCH, *(part.name for part in STEP_PARTS if part.name not in ("h2d_ns", "cuda_context_ns"))]
+    names = [*_FETCH, *(part.name for part in STEP_PARTS if not part.gpu_only)]
     times = {name: np.zeros(shape, np.int64) for name in names}
     for name, share in (("forward_ns", 0.3), ("backward_ns", 0.6), ("optimizer_ns", 0.1), ("host_ns", 0.01)):
         times[name] = about(share * job.compute_ms)

@@ -22,7 +22,7 @@ class Options:
     resume: bool = False
     extend: bool = False  # with `resume`: the plan may add configs and trials
     fresh: bool = False
-    profile: bool = False
+    profile: bool | None = None
     wait_s: float | None = None  # for nodes to join; None leaves it to what the head knows
 
 

@@ -50,11 +50,11 @@ class Request:
     settings: Settings
     secrets: list[str]
     steps: int | None
-    warmup: int
+    warmup: int | None
     data: list[str]
     workdir: str
     fresh: bool
-    profile: bool
+    profile: bool | None
     origin: Origin
 
 

@@ -76,7 +76,7 @@ class Driver:
         resume: bool = False,
         extend: bool = False,
         fresh: bool = False,
-        profile: bool = False,
+        profile: bool | None = None,
     ) -> Outcome:
         """`resume` runs what `out` lacks of the same plan. `extend` also lets the plan add configs and repeats."""
         with RunWriter(out, run_record(plan, fresh, profile), resume=resume, extend=extend) as writer:
@@ -90,7 +90,9 @@ class Driver:
         ok = [trial.id for trial in plan.trials if trial.id in done and done[trial.id].get("status") == "ok"]
         return Outcome(out, ok, [trial.id for trial in plan.trials if trial.id not in ok])
 
-    def _execute(self, plan: Plan, missing: list[PlannedTrial], writer: RunWriter, fresh: bool, profile: bool) -> None:
+    def _execute(
+        self, plan: Plan, missing: list[PlannedTrial], writer: RunWriter, fresh: bool, profile: bool | None
+    ) -> None:
         before = writer.hosts()
         lanes = self._reserve(plan, before)
         hosts = {member.node.host for lane in lanes for member in lane}
@@ -169,7 +171,7 @@ def run_plan(
     wait_s: float = 0,
     resume: bool = False,
     fresh: bool = False,
-    profile: bool = False,
+    profile: bool | None = None,
 ) -> Outcome:
     with Driver(address, wait_s) as session:
         return session.run(plan, out, resume=resume, fresh=fresh, profile=profile)

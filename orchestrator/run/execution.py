@@ -41,7 +41,7 @@ class Execution:
     writer: RunWriter
     origin: Origin
     fresh: bool
-    profile: bool
+    profile: bool | None
     notes: list[str]  # for every trial
     _stop: threading.Event = field(default_factory=threading.Event)
     _signal: int | None = None
@@ -124,7 +124,7 @@ class Execution:
             settings=settings,
             secrets=self._secrets,
             steps=plan.steps,
-            warmup=plan.warmup,
+            warmup=None if plan.warmup_may_grow else plan.warmup,
             data=plan.data,
             workdir=plan.workdir,
             fresh=self.fresh,

@@ -30,7 +30,7 @@ def secrets_in(plan: Plan) -> list[str]:
     return list(dict.fromkeys(secret for secrets in found for secret in sorted(secrets)))
 
 
-def run_record(plan: Plan, fresh: bool, profile: bool) -> RunRecord:
+def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
     stored = Redactor(secrets_in(plan)).record(plan.to_json())
     script = Path(plan.workdir, plan.script.replace(".", "/") + ".py" if plan.module else plan.script)
     digest = hashlib.sha256(script.read_bytes()).hexdigest() if script.is_file() else None
@@ -42,7 +42,7 @@ def run_record(plan: Plan, fresh: bool, profile: bool) -> RunRecord:
         args=stored["args"],
         configs=stored["configs"],
         plan=stored,
-        execution={"script_sha256": digest, "fresh": fresh, "profile": profile},
+        execution={"script_sha256": digest, "fresh": fresh, "profile": bool(profile)},
     )
 
 

@@ -57,7 +57,9 @@ KEYS = {
     "args": Key(Kind("a list, or one string", _word, _WORDS), "The script's arguments."),
     "data": Key(Kind("a path, or a list", _path, _WORDS), "The data set's files and folders, for `storage.cache`."),
     "steps": Key(count(1, 10**9), "Stops every rank after this many steps, warm-up included. Default: no limit."),
-    "warmup": Key(count(0, 10**9), "Steps that are set apart as start-up. Default: 5, and at most half of `steps`."),
+    "warmup": Key(
+        count(0, 10**9), "Steps that are set apart as start-up. Default: 5 or more, at most half of `steps`."
+    ),
     "repeats": Key(count(1, MAX_TRIALS), f"Trials of each config. Default: {DEFAULT_REPEATS}."),
     "seed": Key(count(0, 2**32 - 1), "Seeds the order of the trials, not the script. Default: 0."),
     "timeout": Key(

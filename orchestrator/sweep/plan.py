@@ -46,6 +46,7 @@ class Plan:
     configs: list[ConfigRecord]  # the first is the baseline; one with no `ranks_per_node` takes the GPUs, or 1
     trials: list[PlannedTrial]  # in running order
     parallel: int = 1
+    warmup_may_grow: bool = False  # `warmup` is the default, which the ranks lengthen where they need to
     notes: list[str] = field(default_factory=list)
 
     def settings(self, config: str) -> Settings:
@@ -106,6 +107,7 @@ def make_plan(
         configs=records,
         trials=_interleaved(records, repeats, seed),
         parallel=parallel,
+        warmup_may_grow=warmup is None,
         notes=notes,
     )
 

@@ -70,7 +70,14 @@ class TrialOptions:
         bool, typer.Option("--resume", help="Run only the trials that --out, or the latest run, lacks.")
     ] = False
     fresh: Annotated[bool, typer.Option("--fresh", help="Start each rank in a new interpreter, not by a fork.")] = False
-    profile: Annotated[bool, typer.Option("--profile", help="Also record with torch.profiler.")] = False
+    profile: Annotated[
+        bool | None,
+        typer.Option(
+            "--profile/--no-profile",
+            help="Also record a few steps with torch.profiler.  [default: on a GPU]",
+            show_default=False,
+        ),
+    ] = None
     address: Address = None
     cluster: Cluster = None
     wait: Wait = None
@@ -107,7 +114,7 @@ class ScriptOptions:
     ] = None
     steps: Annotated[int, typer.Option(metavar="N", help="Stop each rank after N steps, warm-up included.")] = 60
     warmup: Annotated[
-        int | None, typer.Option(metavar="N", help="Steps that count as start-up.  [default: up to 5]")
+        int | None, typer.Option(metavar="N", help="Steps that count as start-up.  [default: 5 or more]")
     ] = None
     repeats: Annotated[int, typer.Option(metavar="N", help="Trials of each config, which give intervals.")] = REPEATS
     data: Annotated[

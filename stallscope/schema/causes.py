@@ -97,7 +97,7 @@ TABLE = (
         "other Python in the loop",
         "Other Python in the loop: logging, garbage collection, blocking calls, a GPU idle between launches.",
         "#AA4499",
-        (_stored("host"), _stored("gc"), _stored("blocked")),
+        (_stored("host"), _stored("gc"), _stored("blocked"), _stored("launch")),
     ),
     Cause("unexplained", "time that no probe saw", "The remainder.", "#DDDDDD", (Part("unexplained", "path"),)),
 )

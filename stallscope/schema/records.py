@@ -117,14 +117,14 @@ class RankSpec:
     module: bool = False
     typed_as: str | None = None  # `sys.argv[0]`, where that is not `script`
     steps: int | None = None
-    warmup: int | None = None
+    warmup: int | None = None  # None: the default, which the rank lengthens where its loader or DDP needs that
     settings: Settings = field(default_factory=dict)
-    profile: bool = False
+    profile: bool | None = None  # None: only on a GPU, and only where `steps` is set
     preloaded_import_ns: int = 0  # what importing torch cost the parent that this rank was forked from
     real_job: bool = False  # under `trace`: the rank ends as it would alone, however long that takes
     attempt: int | None = None  # under `trace`: the number of the trial that this rank has claimed
 
 
 def default_warmup(steps: int | None) -> int:
-    """Five steps, or fewer where that would be more than half of a short trial."""
+    """The shortest default warm-up: five steps, or fewer where that would be more than half of a short trial."""
     return 5 if steps is None else min(5, steps // 2)

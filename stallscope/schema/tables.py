@@ -9,6 +9,7 @@ class Column(NamedTuple):
     type: str = "int64"
     required: bool = False  # a file without it is damaged
     spooled: bool = True  # false: it is no number that a traced rank writes to its spool
+    gpu_only: bool = False  # a rank that is traced on a CPU leaves it null
 
 
 _RANK = Column("rank", "The global rank.", "int32", required=True, spooled=False)
@@ -29,8 +30,19 @@ STEP_PARTS = (
     Column("gc_ns", "Python's garbage collector."),
     Column("host_ns", "Other Python in the loop, on a core. On a GPU: the device idle between launches."),
     Column("blocked_ns", "Other Python in the loop, blocked with no evidence of storage: a logger, a lock, a sleep."),
-    Column("h2d_ns", "Host-to-device copies not hidden behind compute."),
-    Column("cuda_context_ns", "Creating contexts, loading modules, and driver allocations.", spooled=False),
+    Column("launch_ns", "Launch-bound passes, in which the GPU had no backlog. Null in an import.", gpu_only=True),
+    Column("h2d_ns", "Host-to-device copies not hidden behind compute.", gpu_only=True),
+    Column("cuda_context_ns", "Creating contexts, loading modules, and driver allocations.", gpu_only=True),
+)
+
+# A GPU rank's step on the host's clock, without its waits in syncs and collectives. They overlap STEP_PARTS.
+# In the three passes they include the time for which a full launch queue blocked the host.
+HOST_CLOCK = (
+    Column("host_data_ns", "On the host's clock: waiting for batches.", gpu_only=True),
+    Column("host_forward_ns", "On the host's clock: launching the forward pass and the loss.", gpu_only=True),
+    Column("host_backward_ns", "On the host's clock: launching the backward pass, with DDP's work.", gpu_only=True),
+    Column("host_optimizer_ns", "On the host's clock: launching the optimizer.", gpu_only=True),
+    Column("host_other_ns", "On the host's clock: the rest of the loop, and stalls in the passes.", gpu_only=True),
 )
 
 STEPS = (
@@ -44,6 +56,7 @@ STEPS = (
     Column("write_bytes", "Bytes written during `checkpoint_ns`."),
     Column("read_bytes", "Bytes read from storage during `read_ns`."),
     *STEP_PARTS,
+    *HOST_CLOCK,
     Column(
         "model_blocked_ns",
         "Of the forward pass, the backward pass and the optimizer: blocked, on no core. Null on a GPU.",

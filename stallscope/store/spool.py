@@ -17,12 +17,14 @@ from stallscope.schema.spool import (
     spooled_ranks,
     trace_path,
 )
+from stallscope.schema.tables import STEPS
 
 from .files import read_json, replacing, write_json
 from .layout import TrialFolder
 from .parquet import write_table
 
 Columns = dict[str, Any]
+_GPU_ONLY = [column.name for column in STEPS if column.gpu_only]
 
 
 def rank_record(spool: Path, rank: int) -> RankRecord | None:
@@ -55,7 +57,8 @@ def collect(spool: Path, trial: TrialFolder) -> list[RankRecord]:
             continue
         notes = cast(dict[str, Any], record).pop("spool")
         for name, columns in _tables(trace_path(spool, rank), notes).items():
-            columns.pop("model_blocked_ns" if record.get("timeline") == "device" else "h2d_ns", None)
+            for unmeasured in ["model_blocked_ns"] if record.get("timeline") == "device" else _GPU_ONLY:
+                columns.pop(unmeasured, None)
             ranks = np.full(len(columns["step"]), rank)
             if len(ranks) or name == "steps":
                 write_table(trial.table(name, rank), name, {"rank": ranks, **columns})

@@ -8,7 +8,7 @@ from stallscope.store.files import create_run, write_json
 from stallscope.store.parquet import write_table
 
 MS = 1_000_000
-PARTS = [part.name for part in STEP_PARTS if part.name not in ("h2d_ns", "cuda_context_ns")]
+PARTS = [part.name for part in STEP_PARTS if not part.gpu_only]
 
 
 def meet(transfer, kind="gradients", payload=1_000_000, runq=0):

@@ -17,6 +17,7 @@ from .process import ProcessProbe
 from .process_group import install_process_group_probe
 from .unsupported import UnsupportedProbe
 from .waits import Waits
+from .warmup import WarmupProbe
 
 
 def install(session: Session) -> None:
@@ -37,6 +38,7 @@ def install(session: Session) -> None:
         JoinProbe(Guard(session, "join"), waits),
         UnsupportedProbe(Guard(session, "parallelism")),
         ProcessProbe(Guard(session, "process", essential=False), waits),
+        WarmupProbe(Guard(session, "warm-up", essential=False)),
     )
     for probe in probes:
         probe.guard.protect(probe.install)()

@@ -78,10 +78,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="the run folder; all ranks may share it")
     add("--steps", type=int, metavar="N", help="stop after this many steps, warm-up included (default: run to the end)")
-    add("--warmup", type=int, metavar="N", help="steps that are set apart as warm-up (default: 5)")
+    add("--warmup", type=int, metavar="N", help="steps that are set apart as warm-up (default: 5 or more)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting; may be repeated")
     add("--data", action="append", default=[], type=Path, metavar="PATH", help="what storage.cache applies to")
-    add("--profile", action="store_true", help="also record a few steps with torch.profiler")
+    add(
+        "--profile",
+        action=argparse.BooleanOptionalAction,
+        help="also record a few steps with torch.profiler (default: on a GPU, with --steps)",
+    )
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     add("script", metavar="SCRIPT")
     add("args", nargs=argparse.REMAINDER, metavar="ARGS")

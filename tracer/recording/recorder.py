@@ -40,6 +40,10 @@ class Recorder:
         self._file: int | None = None
         self._broken = False
 
+    def set_warmup(self, steps: int) -> None:
+        self._notes["warmup"] = steps
+        self.save_record()
+
     def channel(self, group: str, kind: str, size: int) -> int:
         key = (group, kind, size)
         if key not in self._channels:

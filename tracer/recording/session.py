@@ -41,7 +41,7 @@ class Session:
         self.before_record_is_saved: list[Callable[[], None]] = []
         self.unmeasured_step: Callable[[], None] | None = None  # while set, it is called in place of counting a step
         self._scheduled: dict[int, list[Callable[[], None]]] = {}
-        self.created_at = self._step_start = perf_counter_ns()
+        self.created_at = self.step_start_ns = perf_counter_ns()
         self._lead: object = None
         self._enders: set[object] = set()
         self._since_lead = 0
@@ -56,6 +56,11 @@ class Session:
         """Run an action once, when that many steps are done. With 0, that is when the first step begins."""
         self._scheduled.setdefault(max(0, count), []).append(action)
 
+    def set_warmup(self, steps: int) -> None:
+        """Change how many steps count as start-up. Actions that are already scheduled keep their steps."""
+        self.warmup = steps
+        self.recorder.set_warmup(steps)
+
     def add_startup(self, part: str, span_ns: int) -> None:
         startup = self.record["startup_ns"]
         startup[part] = (startup.get(part) or 0) + span_ns
@@ -69,7 +74,7 @@ class Session:
         self._run_scheduled()
         self.timeline.switch(self.timeline.phase)
         self.timeline.clear()
-        self._step_start = self.timeline.since
+        self.step_start_ns = self.timeline.since
         self._close_setup()
         self.recorder.save_record()
 
@@ -119,14 +124,14 @@ class Session:
         elif not self.stopping:
             for action in self.before_step_is_stored:
                 action()
-            (timeline.device or self.recorder).add_step(number, self._step_start, timeline)
-            self.last_step_ns = timeline.since - self._step_start
+            (timeline.device or self.recorder).add_step(number, self.step_start_ns, timeline)
+            self.last_step_ns = timeline.since - self.step_start_ns
             if number < self.warmup:
                 first_batch = timeline.totals[DATA] if number == 0 else 0
                 self.add_startup("first_batch", first_batch)
                 self.add_startup("warmup", max(1, self.last_step_ns - first_batch - self.already_in_startup_ns))
                 self.already_in_startup_ns = 0
-        self._step_start, self._since_lead = timeline.since, 0
+        self.step_start_ns, self._since_lead = timeline.since, 0
         timeline.clear()
         self.validation.step_ended()
         self.steps_done = number + 1
@@ -143,7 +148,7 @@ class Session:
         self.timeline.switch(HOST)
         self.timeline.clear()
         self.validation.step_ended()
-        self._step_start = self.timeline.since
+        self.step_start_ns = self.timeline.since
         while self.steps_done < steps_done:
             self.steps_done += 1
             self._run_scheduled()

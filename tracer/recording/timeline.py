@@ -15,6 +15,7 @@ COMM, CHECKPOINT, GC, H2D = map(TOTALS.index, ("comm_ns", "checkpoint_ns", "gc_n
 RUNQ, READ, BLOCKED, MODEL_BLOCKED = map(TOTALS.index, ("runq_ns", "read_ns", "blocked_ns", "model_blocked_ns"))
 READ_BYTES, WRITE_BYTES = map(TOTALS.index, ("read_bytes", "write_bytes"))
 SAMPLES, VALIDATION = map(TOTALS.index, ("samples", "validation_ns"))
+LAUNCH, CUDA_CONTEXT = map(TOTALS.index, ("launch_ns", "cuda_context_ns"))
 MODEL = (FORWARD, BACKWARD, OPTIMIZER)
 
 # Reading the kernel's counters costs some microseconds, so a span shorter than this counts as spent on a core.
