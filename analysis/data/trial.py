@@ -1,16 +1,18 @@
 """One trial as it was stored. What is damaged or missing is left out, and named in `notes`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from stallscope.errors import InputError
 from stallscope.schema import Settings
+from stallscope.schema.facts import Loader, Machine, Model, RankError
 from stallscope.schema.records import PEER_GONE, Effect, Failure, RankRecord, RunRecord, TrialRecord
 from stallscope.schema.tables import TABLES
 from stallscope.store.files import open_run, read_json
@@ -18,15 +20,10 @@ from stallscope.store.layout import TrialFolder
 from stallscope.store.parquet import read_tables
 
 from ..wording import ranks_text
+from .records import Record, checked
 
 Columns = dict[str, np.ndarray]
 _WORTH_RELEASING_BYTES = 2**20
-_FIELD_TYPES = {
-    **dict.fromkeys(("rank", "world_size"), int),
-    **dict.fromkeys(("loaders", "models", "notes", "unsupported"), list),
-    **dict.fromkeys(("startup_ns", "effective", "cpu", "gpu", "memory", "versions", "error"), dict),
-    "host": str,
-}
 
 
 @dataclass
@@ -43,16 +40,24 @@ class StoredTrial:
 
     @cached_property
     def ranks(self) -> dict[int, RankRecord]:
-        records = self._read_records(self.folder.rank_records(), "rank")
-        return {record["rank"]: cast(RankRecord, record) for record in records}
+        records = self._read_records(self.folder.rank_records(), RankRecord)
+        ranks = {
+            record["rank"]: record
+            for path, record in records.items()
+            if "rank" in record and path == self.folder.rank_record(record["rank"])
+        }
+        self._note_damaged(
+            [path for path, record in records.items() if ranks.get(record.get("rank", -1)) is not record]
+        )
+        return ranks
 
     @cached_property
-    def machines(self) -> list[dict[str, Any]]:
-        return self._read_records(self.folder.machines(), "host")
+    def machines(self) -> list[Machine]:
+        return list(self._read_records(self.folder.machines(), Machine).values())
 
     @property
     def world_size(self) -> int:
-        if own := [record["world_size"] for record in self.ranks.values() if "parent_pid" in record]:
+        if own := [record.get("world_size", 1) for record in self.ranks.values() if "parent_pid" in record]:
             return max(own)  # the script started its ranks, whatever the launcher was asked for
         return max([self.record["ranks"], *(record.get("world_size") or 0 for record in self.ranks.values())])
 
@@ -91,7 +96,7 @@ class StoredTrial:
         return effects | from_ranks
 
     @property
-    def models(self) -> list[dict[str, Any]]:
+    def models(self) -> list[Model]:
         """The DDP models, which are the same on every rank."""
         return next((record.get("models", []) for record in self.ranks.values()), [])
 
@@ -100,7 +105,8 @@ class StoredTrial:
         loaders = (loader for record in self.ranks.values() for loader in record.get("loaders", []))
         return any(loader.get("background_thread") for loader in loaders)
 
-    def training_loaders(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def training_loaders(self) -> Iterator[tuple[int, Loader]]:
+        """Each loader that feeds training, with its rank."""
         for rank, record in self.ranks.items():
             yield from ((rank, loader) for loader in record.get("loaders", []) if loader.get("trains"))
 
@@ -144,24 +150,28 @@ class StoredTrial:
             )
         return bool(missing)
 
-    def _read_records(self, paths: list[Path], key: str) -> list[dict[str, Any]]:
-        records, damaged = [], []
+    def _read_records(self, paths: list[Path], shape: type[Record]) -> dict[Path, Record]:
+        records, damaged = {}, []
+        faulty = defaultdict(list)
         for path in paths:
             try:
-                record = read_json(path)
-                if record[key] is None or not all(_has_its_type(*field) for field in record.items()):
-                    raise ValueError("a field has the wrong type")
-                records.append(record)
-            except (OSError, ValueError, KeyError):
+                records[path], faults = checked(read_json(path), shape)
+            except (OSError, ValueError, RecursionError):
                 damaged.append(path)
+                continue
+            for fault in faults:
+                faulty[fault].append(path)
         self._note_damaged(damaged)
+        for fault, where in faulty.items():
+            self._note_damaged(where, fault)
         return records
 
-    def _note_damaged(self, paths: list[Path]) -> None:
+    def _note_damaged(self, paths: list[Path], fault: str | None = None) -> None:
         if paths:
             names = ", ".join(str(path.relative_to(self.folder.path)) for path in paths[:3])
             more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-            self.note(f"Damaged, and left out: {names}{more}.")
+            what = f"a field of {names}{more} ({fault})" if fault else f"{names}{more}"
+            self.note(f"Damaged, and left out: {what}.")
 
 
 def arrays(frame: pd.DataFrame) -> Columns:
@@ -169,15 +179,11 @@ def arrays(frame: pd.DataFrame) -> Columns:
     return {str(name): column.to_numpy() for name, column in frame.items()}
 
 
-def _has_its_type(name: str, value: object) -> bool:
-    return value is None or isinstance(value, _FIELD_TYPES.get(name, object))
-
-
 def _failure_order(record: RankRecord) -> tuple[bool, float]:
     """Ranks that lost a peer, or that the launcher ended, come last whatever their clocks say."""
-    error = record.get("error", {})
-    message = error.get("message", "SIGTERM")
-    return bool(PEER_GONE.search(message)) or message.endswith("SIGTERM"), error.get("time_ns", float("inf"))
+    error = record.get("error") or RankError(type="", message="SIGTERM")
+    blameless = bool(PEER_GONE.search(error["message"])) or error["message"].endswith("SIGTERM")
+    return blameless, error.get("time_ns", float("inf"))
 
 
 @dataclass
@@ -190,14 +196,47 @@ class Run:
 
 def load_run(path: Path) -> Run:
     """Reads the trials' records only. Their tables are read when they are asked for."""
-    folder, record = open_run(path)
+    folder, stored = open_run(path)
+    try:
+        record, faults = checked(stored, RunRecord)
+    except ValueError as error:
+        raise InputError(f"{folder.record} is damaged ({error}). Restore it from a copy, or repeat the run.") from None
     settings = {config["id"]: config["settings"] for config in record["configs"]}
-    run = Run(path, record, [], [])
+    run = Run(path, record, [], [f"Damaged, and left out: a field of run.json ({fault})." for fault in faults])
     for trial in folder.trials():
         try:
-            stored = cast(TrialRecord, read_json(trial.record))
-            stored.update({"id": stored["id"], "ranks": int(stored["ranks"]), "repeat": stored["repeat"]})
-            run.trials.append(StoredTrial(trial, stored, record, settings[stored["config"]]))
-        except (OSError, ValueError, KeyError, TypeError):
-            run.notes.append(f"The trial {trial.path.name} is left out: its trial.json is missing or damaged.")
+            own, faults = checked(read_json(trial.record), TrialRecord)
+            if own["config"] not in settings:
+                raise ValueError(f"run.json has no config {own['config']}")
+        except (OSError, ValueError, RecursionError) as error:
+            why = "" if isinstance(error, OSError) else f" ({error})"
+            run.notes.append(f"The trial {trial.path.name} is left out: its trial.json is missing or damaged{why}.")
+            continue
+        original = folder.trial(own["id"])
+        if trial != original and (original.record.exists() or any(each.id == own["id"] for each in run.trials)):
+            run.notes.append(f"The folder trials/{trial.path.name} is left out: it is a copy of the trial {own['id']}.")
+            continue
+        notes = [f"Damaged, and left out: a field of trial.json ({fault})." for fault in faults]
+        run.trials.append(StoredTrial(trial, own, record, settings[own["config"]], notes))
+    if absent := _absent_trials(run, {trial.path.name for trial in folder.trials()}):
+        shown = ", ".join(absent[:6]) + (f" and {len(absent) - 6} more" if len(absent) > 6 else "")
+        run.notes.append(f"These trials are missing, because they have not run or were deleted: {shown}.")
     return run
+
+
+def _absent_trials(run: Run, folders: set[str]) -> list[str]:
+    """Those that the plan lists. Without a plan: the repeats before a config's last, or its first."""
+    if isinstance(planned := run.record.get("plan", {}).get("trials"), list):
+        expected = [str(trial.get("id")) for trial in planned if isinstance(trial, dict)]
+    else:
+        repeats = {config["id"]: {-1} for config in run.record["configs"]}
+        for trial in run.trials:
+            repeats[trial.record["config"]].add(trial.record["repeat"])
+        expected = [
+            f"{config}-r{repeat}"
+            for config, found in repeats.items()
+            for repeat in range(max(1, *found))
+            if repeat not in found
+        ]
+    present = folders | {trial.id for trial in run.trials}
+    return [name for name in expected if name not in present]

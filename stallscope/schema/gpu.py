@@ -1,6 +1,6 @@
 """The `gpu` object of a rank's record. A key that is absent was not measured."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 
 class Tally(TypedDict, total=False):
@@ -21,6 +21,13 @@ class Context(TypedDict):
     bytes: int | None
 
 
+class LongestCollective(TypedDict):
+    kind: str | None
+    time_ns: int
+    elements: int | None
+    payload_bytes: int | None
+
+
 class GpuRecord(TypedDict, total=False):
     """Counts and times are totals over `steps` measured steps, or over the whole trace where that is 0."""
 
@@ -34,7 +41,7 @@ class GpuRecord(TypedDict, total=False):
     host_paced_ns: int  # live: compute that the GPU finished as soon as the host had launched it
     kernels: Tally
     collectives: Tally
-    longest_collective: dict[str, Any]  # kind, time_ns, elements, payload_bytes
+    longest_collective: LongestCollective
     copies: dict[str, Copies]  # h2d_pinned, h2d_pageable, h2d (the trace does not say which), d2h, d2d
     syncs: dict[str, Tally]  # read_back, blocking_copy, stream, event, device
     syncs_after_copy: int  # non-blocking copies that were followed by a sync before any other work

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 from stallscope.schema import Settings, Value
+from stallscope.schema.facts import Cpu, Loader, MemoryReading, Model, RankError, ReadRate
 from stallscope.schema.gpu import GpuRecord
 
 
@@ -17,7 +18,7 @@ class RunRecord(TypedDict):
     """`run.json`. The first config is the baseline."""
 
     format: int
-    version: str
+    version: NotRequired[str]
     source: Literal["sweep", "trace", "import", "synthetic"]
     script: str | None
     args: list[str]
@@ -80,17 +81,17 @@ class RankRecord(TypedDict, total=False):
     pid: int
     parent_pid: int  # only for a rank that the script started itself
     state: Literal["running", "stopped", "finished", "failed"]
-    error: dict[str, Any]  # type, message, time_ns, log_tail
+    error: RankError
     timeline: Literal["host", "device"]
     backend: str | None
     startup_ns: dict[str, int | None]  # by STARTUP_PARTS and CUDA_STARTUP_PARTS, none overlapping another
     effective: dict[str, Effect]
     cached_fraction: float | None  # under `trace --data`, on each node's first rank
-    loaders: list[dict[str, Any]]
-    models: list[dict[str, Any]]
-    cpu: dict[str, Any]
-    read_limit: dict[str, int] | None
-    memory: dict[str, dict[str, int]]  # PSS at the `start` and the `end` of the measured steps
+    loaders: list[Loader]
+    models: list[Model]
+    cpu: Cpu
+    read_limit: ReadRate | None
+    memory: dict[str, MemoryReading]  # PSS at the `start` and the `end` of the measured steps
     gpu: GpuRecord
     traces: list[str]  # the files that an imported rank came from
     versions: dict[str, str]

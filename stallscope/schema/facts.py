@@ -1,0 +1,97 @@
+"""The objects inside a rank's record, and a host's record. A key that is absent was not measured."""
+
+from typing import Literal, NotRequired, Required, TypedDict
+
+
+class Site(TypedDict):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+
+class Loader(TypedDict, total=False):
+    """A DataLoader, or a function that makes batches."""
+
+    kind: Literal["DataLoader", "function"]
+    site: Site | None
+    dataset: str
+    trains: bool
+    background_thread: bool  # another thread takes its batches
+    iterable: bool
+    dataset_size: int | None
+    batches_per_epoch: int | None
+    batch_size: int | None
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+    start_method: str | None
+    sampler: str
+    shards: int | None
+    shuffle: bool
+    epochs: int  # how often it was opened
+    first_sampler_epoch: int
+    sampler_epoch_changed: bool
+    fingerprint: str | None  # of its first batch
+
+
+class Model(TypedDict, total=False):
+    """A model under DDP."""
+
+    model: str
+    site: Site | None
+    group_size: int
+    gradient_bytes: Required[int]
+    sent_bytes: int  # where a comm hook changes that
+    buffer_bytes: int
+    bucket_cap_bytes: int
+    bucket_bytes: list[int]
+    gradients_ready: list[tuple[float, float]]  # a fraction of the backward pass, and the share of bytes ready by then
+    comm_hook: str | None
+    find_unused_parameters: bool
+    sync_batch_norms: int
+
+
+class Cpu(TypedDict, total=False):
+    affinity: list[int]
+    threads: int
+    quota: float | None  # in cores
+    boot_id: str  # equal on hosts that share cores
+    run_queue_seen: bool
+
+
+class ReadRate(TypedDict):
+    """A cgroup's limit on reads."""
+
+    bytes_per_s: int
+    cgroup: NotRequired[int]  # its inode
+
+
+class MemoryReading(TypedDict):
+    pss_bytes: int  # of the rank and its workers
+    workers_pss_bytes: NotRequired[int]
+    workers: int
+
+
+class RankError(TypedDict):
+    type: str
+    message: str
+    time_ns: NotRequired[int]
+    log_tail: NotRequired[str]
+
+
+class Machine(TypedDict, total=False):
+    """`machines/host-NAME.json`."""
+
+    host: Required[str]
+    kernel: str
+    cpu_model: str
+    logical_cores: int | None
+    physical_cores: int | None
+    allowed_cores: int
+    cpu_quota: float | None  # in cores
+    memory_bytes: int | None
+    swap_bytes: int | None
+    shm_bytes: int | None
+    link_speeds_mbit: dict[str, int | None]
