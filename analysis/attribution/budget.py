@@ -1,6 +1,6 @@
 """A trial's steps, split into causes that add up to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -98,6 +98,27 @@ class Budget:
         """Each rank's own mean time per step in these parts, by position."""
         means = (self.own[part].mean(axis=1, dtype=float) for part in parts if part in self.own)
         return sum(means, np.zeros(len(self.grid.ranks)))
+
+    def window(self, most_steps: int) -> "Budget":
+        """The budget of the stretch of that many steps whose mean is nearest the trial's. Itself, if it is no longer."""
+        if len(self.lengths) <= most_steps:
+            return self
+        means = self.lengths[: len(self.lengths) // most_steps * most_steps].reshape(-1, most_steps).mean(axis=1)
+        first = int(np.abs(means - self.step_ms).argmin()) * most_steps
+        kept = slice(first, first + most_steps)
+        steps = self.grid.steps[kept]
+        batches = (self.batches["step"] >= steps[0]) & (self.batches["step"] <= steps[-1])
+        return replace(
+            self,
+            grid=Grid(self.grid.ranks, steps),
+            recorded={name: values[:, kept] for name, values in self.recorded.items()},
+            own={part: values[:, kept] for part, values in self.own.items()},
+            batches={name: values[batches] for name, values in self.batches.items()},
+            collectives=self.collectives.within(kept),
+            last=None if self.last is None else self.last[kept],
+            charges=self.charges[self.charges["step"].between(steps[0], steps[-1])],
+            lengths=self.lengths[kept],
+        )
 
 
 def budget_of(trial: StoredTrial) -> Budget | None:

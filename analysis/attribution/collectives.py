@@ -3,7 +3,7 @@
 docs/attribution.md has a worked example.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -34,11 +34,18 @@ class Matched:
     waiting_ms: np.ndarray  # for `last_rank` to arrive
     starved_ms: np.ndarray  # of the rest: the threads that move the data had no core
     inseparable_ms: np.ndarray  # of `starved_ms`: a slow link would look the same
+    cpu_ms: np.ndarray  # of gloo's threads during the wait
     bounded: bool = False  # the collectives' whole lengths are known, and transfer cannot exceed the shortest
 
     @property
     def transfer_ms(self) -> np.ndarray:
         return self.exposed_ms - self.waiting_ms - self.starved_ms
+
+    def within(self, steps: slice) -> "Matched":
+        """The entries of a stretch of steps, which are numbered from its start."""
+        kept = (self.step >= steps.start) & (self.step < steps.stop)
+        rows = {name: values[kept] for name, values in vars(self).items() if name not in ("kinds", "bounded")}
+        return replace(self, **rows | {"step": rows["step"] - steps.start})
 
 
 def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
@@ -72,19 +79,22 @@ def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
         duration = ms("duration_ns")
         waiting = np.maximum(waiting, (exposed - duration[row_with_least(duration, which)]) * ~one_sided)
 
+    cpu = ms("cpu_ns")
     starved = inseparable = np.zeros(len(rank), np.float32)
     if len(rank) and queued.max() > _UNCROWDED:
         # gloo's threads also queue behind each other while cores are idle. That is its latency, not starvation.
         runq = ms("runq_ns") * np.clip((queued[rank, step] - _UNCROWDED) / (_CROWDED - _UNCROWDED), 0, 1)
         runq = runq[row_with_least(-runq, which)]
         rows, of_row = np.unique(last, return_inverse=True)
-        facts = {"kind": kind, "size": size, "payload": payload, "exposed": exposed, "cpu": ms("cpu_ns")}
+        facts = {"kind": kind, "size": size, "payload": payload, "exposed": exposed, "cpu": cpu}
         shortest = pd.DataFrame({name: values[rows] for name, values in facts.items()})
         least, most = (bound[of_row] for bound in _time_on_the_link(shortest, float(queued.mean(axis=1).max())))
         starved = np.clip(exposed - waiting - least, 0, runq)
         inseparable = starved - np.clip(exposed - waiting - most, 0, runq)
-    names = np.array(kinds.categories, str)
-    return Matched(rank, step, kind, names, size, payload, exposed, rank[last], waiting, starved, inseparable, bounded)
+    times = waiting, starved, inseparable, cpu
+    return Matched(
+        rank, step, kind, np.array(kinds.categories, str), size, payload, exposed, rank[last], *times, bounded
+    )
 
 
 def _time_on_the_link(shortest: pd.DataFrame, queued: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,8 @@
 """What the GPU did in a trace's steps: the `gpu` object of a rank's record."""
 
-from typing import Any
-
 import numpy as np
 
-from stallscope.schema.gpu import Copies, GpuRecord, Tally
+from stallscope.schema.gpu import Copies, GpuRecord, LongestCollective, Tally
 
 from .collectives import kernel_messages
 from .device import BEFORE_THE_TRACE, DeviceWork
@@ -69,7 +67,7 @@ def _activity(trace: Trace, work: DeviceWork, scope: Spans) -> dict[str, int]:
     }
 
 
-def _longest(trace: Trace, collectives: DeviceWork) -> dict[str, Any]:
+def _longest(trace: Trace, collectives: DeviceWork) -> LongestCollective:
     lengths = collectives.events["end"] - collectives.events["start"]
     (message,) = kernel_messages(trace, collectives.where(np.array([lengths.argmax()])))
     return {

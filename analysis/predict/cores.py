@@ -16,7 +16,7 @@ UNLIMITED = 1e9
 def core_pools(recording: Recording, cast: Cast, affinity: Value) -> tuple[list[int], list[float]]:
     """Each rank's pool, and the pools' sizes. Ranks whose sets of cores overlap share one pool."""
     records, hosts = recording.records, recorded_hosts(recording)
-    machines = {machine["host"]: machine for machine in recording.trial.machines}
+    machines = {machine["host"]: dict(machine) for machine in recording.trial.machines}
     groups: dict[Any, list[tuple[int, int, frozenset[int]]]] = defaultdict(list)
     scales = {node.machine: node.machine_scale for node in cast.nodes}
     rank = 0

@@ -110,7 +110,7 @@ def _main_loader(trial: StoredTrial, budget: Budget) -> tuple[dict[str, Any], Co
         return {}, {}, 0.0
     own = batches["loader"] == index
     rows = batches if own.all() else {name: values[own] for name, values in batches.items()}
-    return loaders[index], rows, float((waits[which == index].sum() + 1) / (waits.sum() + 1))
+    return dict(loaders[index]), rows, float((waits[which == index].sum() + 1) / (waits.sum() + 1))
 
 
 def real_batches(rows: Columns) -> np.ndarray:

@@ -5,7 +5,8 @@ import platform
 import re
 import socket
 from pathlib import Path
-from typing import Any
+
+from stallscope.schema.facts import Machine, ReadRate
 
 
 def read_text(path: str | Path) -> str:
@@ -50,9 +51,9 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
-def read_limit() -> dict[str, int] | None:
+def read_limit() -> ReadRate | None:
     """The tightest limit on how fast this process reads any disk, and the inode of the cgroup that sets it."""
-    limits = []
+    limits: list[ReadRate] = []
     for folder in cgroup_folders("blkio"):
         rates = re.findall(r"\brbps=(\d+)", read_text(folder / "io.max"))
         rates += read_text(folder / "blkio.throttle.read_bps_device").split()[1::2]
@@ -82,7 +83,7 @@ def link_speeds_mbit() -> dict[str, int | None]:
     return {name: int(speed) if speed.isdigit() else None for name, speed in speeds.items()}
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Machine:
     """The record that a trial stores for each of its hosts."""
     models = (line.split(":", 1)[1] for line in read_text("/proc/cpuinfo").splitlines() if line[:10] == "model name")
     siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
@@ -97,7 +98,7 @@ def describe() -> dict[str, Any]:
         "cpu_quota": cpu_quota(),
         "memory_bytes": memory_limit_bytes(),
         "swap_bytes": meminfo().get("SwapTotal"),
-        "shm_bytes": shm and shm[0],
+        "shm_bytes": shm[0] if shm else None,
         "link_speeds_mbit": link_speeds_mbit(),
     }
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from stallscope.schema.facts import Loader, Site
+
 from ..recording.timeline import LOSS
 from .fetches import Fetches
 from .guard import Guard
@@ -66,8 +68,8 @@ class BatchFunctionProbe:
 
     def _time(self, function: types.FunctionType) -> None:
         code = function.__code__
-        site = {"file": os.path.realpath(code.co_filename), "line": code.co_firstlineno}
-        facts = {"kind": "function", "dataset": code.co_name, "site": site, "num_workers": 0, "batch_size": None}
+        site = Site(file=os.path.realpath(code.co_filename), line=code.co_firstlineno)
+        facts = Loader(kind="function", dataset=code.co_name, site=site, num_workers=0, batch_size=None)
         source = self._fetches.new_source(facts)
         copy = types.FunctionType(code, function.__globals__, code.co_name, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__

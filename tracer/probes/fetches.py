@@ -3,6 +3,7 @@
 from threading import get_ident
 from typing import Any
 
+from stallscope.schema.facts import Loader
 from stallscope.schema.spool import batch_row
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS
 
@@ -26,7 +27,7 @@ class Fetches:
         self._background = Background(session.timeline)
         session.before_step_is_stored.append(self._background.hand_over)
 
-    def new_source(self, facts: dict[str, Any]) -> Source:
+    def new_source(self, facts: Loader) -> Source:
         loaders = self._session.record["loaders"]
         loaders.append(facts)
         facts["trains"] = False

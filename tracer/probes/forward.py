@@ -13,6 +13,8 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from stallscope.schema.facts import Model
+
 from ..recording.timeline import FORWARD, HOST, LOSS, OPTIMIZER
 from .guard import RAISED, Guard, call_site
 from .tensors import leading_size, size_bytes, tensors_in
@@ -22,7 +24,7 @@ from .tensors import leading_size, size_bytes, tensors_in
 class Replica:
     """A model under DDP. `facts` is its entry in the rank's record."""
 
-    facts: dict[str, Any]
+    facts: Model
     group: str
     unsent: bool = False  # its latest forward pass asked for gradients to be reduced, and that is still to come
 
@@ -143,7 +145,7 @@ class ForwardProbe:
         if result is RAISED:
             return
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        facts = {
+        facts: Model = {
             "model": type(model.module).__name__,
             "site": site,
             "group_size": model.process_group.size(),

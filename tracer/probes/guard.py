@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from stallscope.schema.facts import Site
+
 from ..recording.session import Session
 
 RAISED = object()  # given to `after` in place of the result of a call that raised
@@ -84,7 +86,7 @@ _LIBRARY_FOLDERS = (
 )
 
 
-def call_site() -> dict[str, Any] | None:
+def call_site() -> Site | None:
     """The innermost line on the stack that is the user's own."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     frame: types.FrameType | None = sys._getframe()

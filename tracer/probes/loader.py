@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import IterableDataset, dataloader
 
+from stallscope.schema.facts import Loader
+
 from ..recording.validation import Source
 from .fetches import DROPPED, OPENED, Fetches
 from .guard import RAISED, Guard, call_site
@@ -58,7 +60,7 @@ class LoaderProbe:
     def _source(self, loader: Any) -> Source:
         """Loaders that one line builds again and again, as for every epoch, are one source."""
         if (source := self._by_loader.get(loader)) is None:
-            facts = {"site": self._sites.get(loader), **_facts(loader)}
+            facts: Loader = {"site": self._sites.get(loader), **_facts(loader)}
             if (source := self._by_place.get(str(facts))) is None or source in self._by_loader.values():
                 place = str(facts)
                 source = self._by_place[place] = self._fetches.new_source({**facts, "epochs": 0})
@@ -164,7 +166,7 @@ def _length(sized: Any) -> int | None:
         return None
 
 
-def _facts(loader: Any) -> dict[str, Any]:
+def _facts(loader: Any) -> Loader:
     iterable = isinstance(loader.dataset, IterableDataset)
     sampler = _innermost_sampler(loader)
     context = loader.multiprocessing_context or multiprocessing

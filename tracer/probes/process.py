@@ -6,6 +6,7 @@ import os
 import torch
 
 from stallscope.host import machine
+from stallscope.schema.facts import MemoryReading
 
 from ..recording.counters import ThreadGroup, native_threads
 from ..recording.identity import stored_environment
@@ -74,5 +75,5 @@ class ProcessProbe:
         """PSS costs milliseconds to read, so the rank does that only before and after the measured steps."""
         workers = [machine.pss_bytes(child.pid or 0) or 0 for child in multiprocessing.active_children()]
         if (own := machine.pss_bytes(os.getpid())) is not None:
-            reading = {"pss_bytes": own + sum(workers), "workers_pss_bytes": sum(workers), "workers": len(workers)}
+            reading = MemoryReading(pss_bytes=own + sum(workers), workers_pss_bytes=sum(workers), workers=len(workers))
             self._session.record.setdefault("memory", {})[moment] = reading

@@ -62,7 +62,7 @@ class ReadinessProbe:
             log = model._get_ddp_logging_data()  # private: nothing public gives the buckets or the comm hook
             rebuilt, hook, trained = log.get("rebuilt_bucket_sizes"), log.get("comm_hook") or None, _trained(model)
             buckets = [int(size) for size in str(rebuilt or log.get("bucket_sizes") or "").split(",") if size]
-            replica.facts.update(bucket_bytes=buckets, comm_hook=hook)
+            replica.facts.update({"bucket_bytes": buckets, "comm_hook": hook})
             if hook and any(name in hook.lower() for name in _HALVING_HOOKS):
                 replica.facts["sent_bytes"] = sum(2 * each.numel() for each in trained)
             elif hook and "noop" in hook:
@@ -79,7 +79,7 @@ def _trained(model: DistributedDataParallel) -> list[Parameter]:
     return [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]
 
 
-def ready_points(gradients: Sequence[tuple[float, int]], bucket_bytes: Sequence[int]) -> list[list[float]]:
+def ready_points(gradients: Sequence[tuple[float, int]], bucket_bytes: Sequence[int]) -> list[tuple[float, float]]:
     """Takes each gradient's fraction of the backward pass and its bytes, in the order in which they fill the buckets.
 
     Returns pairs of a fraction of the pass and the share of the bytes that is ready by then. There is one for the end
@@ -89,4 +89,4 @@ def ready_points(gradients: Sequence[tuple[float, int]], bucket_bytes: Sequence[
     done = list(accumulate(size for _, size in gradients))
     slices = {bisect_left(done, done[-1] * (index + 1) / _SLICES) for index in range(_SLICES)}
     kept = {bisect_left(done, end) for end in accumulate(bucket_bytes)} | slices | {index - 1 for index in slices}
-    return [[round(times[at], 4), round(done[at] / max(1, done[-1]), 6)] for at in sorted(kept) if 0 <= at < len(done)]
+    return [(round(times[at], 4), round(done[at] / max(1, done[-1]), 6)) for at in sorted(kept) if 0 <= at < len(done)]

@@ -5,7 +5,8 @@ to fetch from the same source with no backward pass in between, or where the tra
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from stallscope.schema.facts import Loader
 
 from .timeline import Snapshot, Timeline
 
@@ -15,7 +16,7 @@ class Source:
     """A DataLoader or a function that makes batches. `facts` is its entry in the rank's record."""
 
     index: int
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Loader = field(default_factory=Loader)
     trains: bool = False
     validates: bool = False
     fresh: bool = True  # no batch yet in this epoch

@@ -93,9 +93,11 @@ def test_one_long_stall_counts_and_is_told_apart(tmp_path, part, kind, cause):
 
 
 def test_trouble_with_memory_is_found(tmp_path):
-    readings = {"start": 400e6, "end": 3600e6}
-    memory = {when: {"pss_bytes": 4e9, "workers_pss_bytes": size, "workers": 2} for when, size in readings.items()}
+    readings = {"start": 400 * 10**6, "end": 3600 * 10**6}
+    memory = {
+        when: {"pss_bytes": 4 * 10**9, "workers_pss_bytes": size, "workers": 2} for when, size in readings.items()
+    }
     samples = [(1, "shm_used_bytes", "", 60e6), (1, "swap_used_bytes", "", 0), (2, "swap_used_bytes", "", 1e9)]
-    found = findings(tmp_path, lambda rank, step: [WORK, meet(1)], {"shm_bytes": 64e6}, samples, memory=memory)
+    found = findings(tmp_path, lambda rank, step: [WORK, meet(1)], {"shm_bytes": 64 * 10**6}, samples, memory=memory)
     assert set(found) == {"memory_growth", "shm_nearly_full", "swapping"}
     assert "1.6 GB" in found["memory_growth"]["summary"]

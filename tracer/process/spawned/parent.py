@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.host.machine import read_text
+from stallscope.schema.facts import RankError
 from stallscope.schema.spool import record_path, spooled_ranks
 from stallscope.store.files import read_json, write_json
 
@@ -120,9 +121,10 @@ class Parent:
         first = min(failed, key=lambda record: record["error"]["time_ns"], default=None)
         if first is ranks[0]:
             return
-        error = {"type": "Killed", "message": "a rank that the script started did not end well"}
+        error: RankError = {"type": "Killed", "message": "a rank that the script started did not end well"}
         if first:
-            error = {**first["error"], "message": f"{first['error']['message']} (in rank {first['rank']})"}
+            error = first["error"].copy()
+            error["message"] += f" (in rank {first['rank']})"
         elif "error" in self._session.record:
             error = self._session.record["error"]
         record = {**ranks[0], "state": "failed", "error": {**error, "time_ns": time.time_ns()}}
