@@ -100,7 +100,7 @@ class Budget:
         return sum(means, np.zeros(len(self.grid.ranks)))
 
     def window(self, most_steps: int) -> "Budget":
-        """The budget of the stretch of that many steps whose mean is nearest the trial's. Itself, if it is no longer."""
+        """The budget of at most that many consecutive steps: those whose mean is nearest the whole trial's."""
         if len(self.lengths) <= most_steps:
             return self
         means = self.lengths[: len(self.lengths) // most_steps * most_steps].reshape(-1, most_steps).mean(axis=1)

@@ -33,16 +33,16 @@ for _ in range(6):
 def test_each_bucket_and_both_sides_of_a_large_gradient_are_kept():
     gradients = [(0.1, 10), (0.2, 9800), *((0.3 + index / 100, 10) for index in range(19))]
     assert ready_points(gradients, [9810, 50, 140]) == [
-        [0.1, 0.001],
-        [0.2, 0.981],
-        [0.34, 0.986],
-        [0.47, 0.999],
-        [0.48, 1],
+        (0.1, 0.001),
+        (0.2, 0.981),
+        (0.34, 0.986),
+        (0.47, 0.999),
+        (0.48, 1),
     ]
 
 
 def test_a_bucket_waits_for_those_before_it():
-    assert ready_points([(0.9, 50), (0.1, 50)], [50, 50]) == [[0.9, 0.5], [0.9, 1]]
+    assert ready_points([(0.9, 50), (0.1, 50)], [50, 50]) == [(0.9, 0.5), (0.9, 1)]
 
 
 def test_a_large_gradient_that_is_ready_early_is_recorded_so(tmp_path):
