@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test wheel-test cluster-test lint
+.PHONY: install demo test wheel-test cluster-test cuda-model-test lint
 
 install: .venv/installed
 
@@ -30,6 +30,10 @@ cluster-test: install
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends openssh-server rsync iproute2; fi
 	$(BIN)/python -m pytest tests/end_to_end/hosts/test_cluster.py
+
+# Builds a model of the CUDA driver into ~/.cache/stallscope, with torch's CUDA build. Skips without a compiler.
+cuda-model-test: install
+	$(BIN)/python -m pytest tests/cuda_model
 
 lint: install
 	$(BIN)/ruff check .
