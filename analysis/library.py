@@ -1,27 +1,30 @@
 """What `stallscope.load` returns."""
 
+import html
 import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from stallscope.schema import CAUSES, Settings
+from stallscope.schema import Settings
+from stallscope.schema.report import Report
 from stallscope.store.parquet import arrow_schema
 
+from .attribution.budget import budget_of
 from .attribution.grid import NS_PER_MS
 from .data.trial import load_run
-from .report import rows
+from .predict import predict_run
+from .render import document, terminal
+from .report import frames
 from .report.build import report_on
 from .report.compare import compare_runs
-from .report.trials import Entry
+from .report.plain import to_builtins
 
-_BUDGET_COLUMNS = ["config", "cause", "ms", "share", "low_ms", "high_ms", "delta_ms"]
-_FINDING_COLUMNS = ["config", "kind", "cause", "at_stake_ms", "predicted_gain_ms", "rank", "host"]
-_FINDING_COLUMNS += ["summary", "next_step", "settings", "evidence"]
-_NUMBERS = ("ms", "_s", "_bytes", "_per_step", "share", "slowdown")
+_ATTRIBUTION = ["trial", "step", "cause", "part", "rank", "ms"]
 
 
 class Results:
@@ -34,53 +37,77 @@ class Results:
     def __repr__(self) -> str:
         return f"<Results of {self.path}: {len(self._run.record['configs'])} configs, {len(self._run.trials)} trials>"
 
+    def _repr_html_(self) -> str:
+        """A notebook shows the verdict, what to change, and the budget."""
+        text = terminal.render(document.of_summary(self._report))
+        return f"<pre>{html.escape(text)}</pre>"
+
     @cached_property
-    def report(self) -> Entry:
-        """What `stallscope report --format json` prints, before rounding."""
+    def _report(self) -> Report:
         return report_on(self._run)
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """What `stallscope report --format json` prints, before rounding."""
+        return to_builtins(self._report)
 
     @cached_property
     def configs(self) -> pd.DataFrame:
         """A row for each config, with a column for each setting."""
-        return _frame(rows.config_rows(self.report), ["config"])
+        return frames.configs(self._report)
 
     @cached_property
     def trials(self) -> pd.DataFrame:
         """A row for each trial, failed ones too."""
-        return _frame(rows.trial_rows(self.report), ["trial", "config", "repeat", "status"])
+        return frames.trials(self._report)
 
     @cached_property
     def budgets(self) -> pd.DataFrame:
         """A row for each config and cause. A config's `ms` add up to its step."""
-        found = []
-        for config in self.report["configs"]:
-            for cause in CAUSES:
-                spent, interval = config["budget_ms"][cause], config["intervals"]["budget_ms"][cause] or (None, None)
-                share = None if spent is None else spent / config["step_ms"]
-                change = config["difference"] and config["difference"]["delta_ms"][cause]
-                found.append(
-                    dict(zip(_BUDGET_COLUMNS, (config["id"], cause, spent, share, *interval, change), strict=True))
-                )
-        return _frame(found, _BUDGET_COLUMNS)
+        return frames.budgets(self._report)
 
     @cached_property
     def findings(self) -> pd.DataFrame:
         """A row for each finding of each config."""
-        found = [{**each, "config": config["id"]} for config in self.report["configs"] for each in config["findings"]]
-        return _frame(found, _FINDING_COLUMNS)
+        return frames.findings(self._report)
+
+    @cached_property
+    def attribution(self) -> pd.DataFrame:
+        """The `ms` of each trial and measured step that went to each cause and part, and whose `rank` they were."""
+        found = [budget.attribution for trial in self._run.trials if (budget := budget_of(trial))]
+        frame = pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_ATTRIBUTION)
+        return frame.astype({"trial": "category", "ms": float})
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """A row for each trial, rank and step, warm-up included: what that rank itself recorded, in milliseconds."""
+        """A row for each trial, rank and step, warm-up included: what that rank itself recorded."""
+        return self._table("steps")
+
+    @cached_property
+    def collectives(self) -> pd.DataFrame:
+        """A row for each of a rank's waits for a collective."""
+        return self._table("collectives")
+
+    @cached_property
+    def batches(self) -> pd.DataFrame:
+        """A row for each of a rank's waits for a batch, with how that batch was made."""
+        return self._table("batches")
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        """A row for each reading of a node's counters."""
+        return self._table("samples")
+
+    def _table(self, name: str) -> pd.DataFrame:
+        """A table of the run format over all trials. Durations become milliseconds, and times of day stay as stored."""
         trials = self._run.trials
-        tables = [trial.table("steps") for trial in trials]
-        frame = pa.concat_tables(tables or [arrow_schema("steps").empty_table()]).to_pandas()
-        lengths = [len(table) for table in tables]
-        for name, ids in (("config", [t.record["config"] for t in trials]), ("trial", [t.id for t in trials])):
-            frame.insert(0, name, pd.Categorical(ids).repeat(lengths))
-        times = [name for name in frame.columns if name.endswith("_ns") and name != "start_ns"]
-        frame[times] = frame[times].astype(float) / NS_PER_MS
-        return frame.rename(columns={name: f"{name[:-3]}_ms" for name in times})
+        tables = [trial.table(name) for trial in trials]
+        frame = pa.concat_tables(tables or [arrow_schema(name).empty_table()]).to_pandas()
+        for column, ids in (("config", [t.record["config"] for t in trials]), ("trial", [t.id for t in trials])):
+            frame.insert(0, column, pd.Categorical(ids).repeat([len(table) for table in tables]))
+        spans = [each for each in frame if each.endswith("_ns") and not each.endswith(("start_ns", "time_ns"))]
+        frame[spans] = frame[spans].astype(float) / NS_PER_MS
+        return frame.rename(columns={each: f"{each[:-3]}_ms" for each in spans})
 
     def compare(
         self,
@@ -88,21 +115,14 @@ class Results:
         *,
         base_config: str | None = None,
         new_config: str | None = None,
-    ) -> Entry:
+    ) -> dict[str, Any]:
         """As `stallscope compare`, with this run as the base. Without `new`, both configs are this run's."""
         other = self.path if new is None else new.path if isinstance(new, Results) else Path(new).expanduser()
-        return compare_runs(self.path, other, base_config, new_config)
+        return to_builtins(compare_runs(self.path, other, base_config, new_config))
 
     def predict(
         self, settings: Settings | None = None, *, without: str | Iterable[str] = (), config: str | None = None
-    ) -> Entry:
+    ) -> dict[str, Any]:
         """As `stallscope predict`: the step with these settings, or without these causes."""
-        from .predict import predict_run
-
-        return predict_run(self.path, settings, (without,) if isinstance(without, str) else tuple(without), config)
-
-
-def _frame(found: list[Entry], first: list[str]) -> pd.DataFrame:
-    """A column of numbers is one of floats, even where none was measured."""
-    frame = pd.DataFrame(found, columns=list(dict.fromkeys([*first, *(key for row in found for key in row)])))
-    return frame.astype({name: float for name in frame.columns if name.endswith(_NUMBERS) and "." not in name})
+        causes = (without,) if isinstance(without, str) else tuple(without)
+        return to_builtins(predict_run(self.path, settings, causes, config))

@@ -1,6 +1,9 @@
-"""Numbers as they are written inside sentences."""
+"""Numbers and settings as they are written inside sentences."""
 
 from collections.abc import Sequence
+
+from stallscope.schema import Settings, Value
+from stallscope.settings import as_text
 
 
 def ms(value: float) -> str:
@@ -34,3 +37,11 @@ def ranks_text(ranks: Sequence[int]) -> str:
             runs.append([rank])
     shown = ", ".join("-".join(map(str, run)) for run in runs[:6]) + (", ..." if len(runs) > 6 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+def value_text(value: Value) -> str:
+    return "unset" if value is None else as_text(value) or '""'
+
+
+def assignments(settings: Settings) -> str:
+    return ", ".join(f"{key}={value_text(value)}" for key, value in settings.items())

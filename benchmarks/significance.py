@@ -10,12 +10,10 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median, stdev
 
+import stallscope
 from benchmarks.accuracy.impose import JOB, data_for
 from benchmarks.launch import run_job
-from stallscope.analysis.report.build import build_report
-from stallscope.analysis.report.compare import judged
-from stallscope.analysis.report.configs import config_entry
-from stallscope.analysis.report.trials import Entry
+from stallscope.analysis.comparison import statistics
 from stallscope.orchestrator.sweep.keys import DEFAULT_REPEATS as REPEATS
 
 STEPS, ROUNDS, DRAWS = 60, 12, 1000
@@ -23,43 +21,38 @@ SLOWDOWN = 0.2
 SLOWED = {"in a blocking call": "--pause-ms", "in the model": "--extra-backward-ms"}
 
 
-def trials_of(run: Path) -> list[Entry]:
-    return build_report(run)["trials"]
-
-
-def mean_ms(trials: list[Entry]) -> float:
-    return fmean(trial["step_ms"] for trial in trials)
+def steps_of(run: Path) -> list[float]:
+    return stallscope.load(run).trials["step_ms"].tolist()
 
 
 def record(folder: Path) -> None:
     job = ["digits", data_for("digits"), "--steps", STEPS + 1]
     for _ in range(5):
         run_job(JOB, job, folder / "plain", steps=STEPS)
-    extra_ms = SLOWDOWN * median(trial["step_ms"] for trial in trials_of(folder / "plain"))
+    extra_ms = SLOWDOWN * median(steps_of(folder / "plain"))
     for _ in range(ROUNDS):
         for flag in SLOWED.values():
             run_job(JOB, [*job, flag, extra_ms], folder / flag.strip("-"), steps=STEPS)
         run_job(JOB, job, folder / "plain", steps=STEPS)
 
 
-def called_significant(base: list[Entry], new: list[Entry]) -> bool:
-    configs = [config_entry({"id": "c00", "settings": {}}, trials) for trials in (base, new)]
-    return judged(*configs, base, new)["significant"]
+def called_significant(base: list[float], new: list[float]) -> bool:
+    return bool(statistics.change(base, new).significant)
 
 
 def score(folder: Path) -> dict[str, bool]:
-    same, draw = trials_of(folder / "plain"), random.Random(0)
-    spread = stdev(trial["step_ms"] for trial in same) / mean_ms(same)
-    print(f"{len(same)} identical trials: {mean_ms(same):.1f} ms a step, standard deviation {spread:.1%}")
+    same, draw = steps_of(folder / "plain"), random.Random(0)
+    spread = stdev(same) / fmean(same)
+    print(f"{len(same)} identical trials: {fmean(same):.1f} ms a step, standard deviation {spread:.1%}")
     pairs = (draw.sample(same, 2 * REPEATS) for _ in range(DRAWS))
     false = fmean(called_significant(both[:REPEATS], both[REPEATS:]) for both in pairs)
     targets = {f"identical configs called significant at {REPEATS} repeats: {false:.1%} (target 9%)": false <= 0.09}
     for where, flag in SLOWED.items():
-        slower = trials_of(folder / flag.strip("-"))
+        slower = steps_of(folder / flag.strip("-"))
         found = fmean(
             called_significant(draw.sample(same, REPEATS), draw.sample(slower, REPEATS)) for _ in range(DRAWS)
         )
-        measured = mean_ms(slower) / mean_ms(same) - 1
+        measured = fmean(slower) / fmean(same) - 1
         targets[f"a slowdown {where}, {measured:.1%} as measured, detected: {found:.1%} (target 80%)"] = found >= 0.8
     return targets
 

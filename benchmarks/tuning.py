@@ -24,7 +24,8 @@ from benchmarks.launch import run_job
 from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.comparison import statistics
 from stallscope.analysis.data.trial import load_run
-from stallscope.analysis.render.figures import assignments
+from stallscope.analysis.report.plain import to_builtins
+from stallscope.analysis.wording import assignments
 from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import Plan, make_plan
 from stallscope.schema import Settings
@@ -114,7 +115,8 @@ def score(job: Job, folder: Path) -> dict[str, Any]:
     )
     limits, out = Limits(len(grid.trials) // 4), folder / "tune"
     tuned = stored(
-        folder / "tune.json", lambda: tune(plan_of(job, [{}], 3), out, lambda plan: execute(job, plan, out), limits)
+        folder / "tune.json",
+        lambda: to_builtins(tune(plan_of(job, [{}], 3), out, lambda plan: execute(job, plan, out), limits)),
     )
     row = {"job": job.name, "tune's choice": assignments(tuned["settings"]) or "no change", "trials": tuned["trials"]}
     if job.well_configured:
@@ -131,7 +133,7 @@ def score(job: Job, folder: Path) -> dict[str, Any]:
         "tuned ms": chosen_ms,
         "best ms": best_ms,
         "behind %": 100 * (chosen_ms / best_ms - 1),
-        "95% interval": f"{behind.low - 1:+.0%} to {behind.high - 1:+.0%}",
+        "95% interval": " to ".join(f"{end:+.0%}" for end in behind.slowdown_interval),
         "met": chosen_ms <= 1.05 * best_ms and 4 * tuned["trials"] <= len(grid.trials),
     }
 

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from stallscope.schema.gpu_report import Calls, CopyCalls, GpuSummary, UnneededContext
+
 from ..data.trial import StoredTrial
 from .budget import Budget
 from .grid import NS_PER_MS
 
-Block = dict[str, Any]
 Records = Sequence[Mapping[str, Any]]
 _ACTIVITY = ("compute", "communication", "exposed_communication", "exposed_copies", "idle", "busy", "span", "profiler")
 _MEMORY = ("context_bytes", "reserved_bytes", "pinned_bytes", "memory_bytes")
 
 
-def gpu_summary(trial: StoredTrial, budget: Budget | None) -> Block | None:
+def gpu_summary(trial: StoredTrial, budget: Budget | None) -> GpuSummary | None:
     """Means over the ranks, per step; or over the whole trace where `per` says so. Memory is the largest rank's."""
     by_rank = {rank: record["gpu"] for rank, record in trial.ranks.items() if record.get("gpu")}
     if not by_rank:
@@ -24,24 +25,27 @@ def gpu_summary(trial: StoredTrial, budget: Budget | None) -> Block | None:
     counted = [gpu for gpu in gpus if gpu.get("steps") or "activity_ns" in gpu]
     longest = [gpu["longest_collective"] for gpu in gpus if "longest_collective" in gpu]
     syncs = _by_kind(counted, "syncs")
-    return {
-        "name": ", ".join(dict.fromkeys(gpu["name"] for gpu in gpus if "name" in gpu)) or None,
-        "per": "trace" if counted and not any(gpu["steps"] for gpu in counted) else "step",
-        "activity_ms": _activity(counted, budget),
-        "host_paced_ms": _mean(counted, "host_paced_ns", scale=NS_PER_MS),
-        **{name: _tally(counted, name) for name in ("kernels", "collectives", "allocations", "module_loads")},
-        "longest_collective": _in_ms(max(longest, key=lambda each: each["time_ns"])) if longest else None,
-        "copies": {kind: _copies(counted, kind) for kind in _by_kind(counted, "copies")},
-        "syncs": syncs,
-        "sync_count": sum(each["count"] for each in syncs.values()) if counted else None,
-        "syncs_after_copy": _mean(counted, "syncs_after_copy"),
-        "allocation_retries": _mean(counted, "allocation_retries"),
+    return GpuSummary(
+        name=", ".join(dict.fromkeys(gpu["name"] for gpu in gpus if "name" in gpu)) or None,
+        per="trace" if counted and not any(gpu["steps"] for gpu in counted) else "step",
+        activity_ms=_activity(counted, budget),
+        host_paced_ms=_mean(counted, "host_paced_ns", scale=NS_PER_MS),
+        kernels=_tally(counted, "kernels"),
+        collectives=_tally(counted, "collectives"),
+        allocations=_tally(counted, "allocations"),
+        module_loads=_tally(counted, "module_loads"),
+        longest_collective=_in_ms(max(longest, key=lambda each: each["time_ns"])) if longest else None,
+        copies={kind: _copies(counted, kind, calls) for kind, calls in _by_kind(counted, "copies").items()},
+        syncs=syncs,
+        sync_count=sum(each.count for each in syncs.values()) if counted else None,
+        syncs_after_copy=_mean(counted, "syncs_after_copy"),
+        allocation_retries=_mean(counted, "allocation_retries"),
         **{name: max((gpu[name] for gpu in gpus if name in gpu), default=None) for name in _MEMORY},
-        "stray_contexts": _contexts(by_rank, "stray_contexts"),
-        "worker_contexts": _contexts(by_rank, "worker_contexts"),
-        "shared_gpus": _shared(by_rank),
-        "transports": sorted({transport for gpu in gpus for transport in gpu.get("transports", [])}),
-    }
+        stray_contexts=_contexts(by_rank, "stray_contexts"),
+        worker_contexts=_contexts(by_rank, "worker_contexts"),
+        shared_gpus=_shared(by_rank),
+        transports=sorted({transport for gpu in gpus for transport in gpu.get("transports", [])}),
+    )
 
 
 def _lookup(gpu: Mapping[str, Any], path: Iterable[str]) -> Any:
@@ -59,24 +63,26 @@ def _mean(gpus: Records, *path: str, scale: float = 1) -> float | None:
     return fmean((value or 0) / max(1, gpu["steps"]) / scale for value, gpu in zip(values, gpus, strict=True))
 
 
-def _tally(gpus: Records, *path: str) -> Block | None:
+def _tally(gpus: Records, *path: str) -> Calls | None:
     count = _mean(gpus, *path, "count")
-    return None if count is None else {"count": count, "time_ms": _mean(gpus, *path, "time_ns", scale=NS_PER_MS)}
+    return None if count is None else Calls(count, _mean(gpus, *path, "time_ns", scale=NS_PER_MS))
 
 
-def _by_kind(gpus: Records, table: str) -> Block:
-    return {kind: _tally(gpus, table, kind) for kind in sorted({kind for gpu in gpus for kind in gpu.get(table, {})})}
+def _by_kind(gpus: Records, table: str) -> dict[str, Calls]:
+    kinds = sorted({kind for gpu in gpus for kind in gpu.get(table, {})})
+    return {kind: calls for kind in kinds if (calls := _tally(gpus, table, kind))}
 
 
-def _copies(gpus: Records, kind: str) -> Block:
-    copies = _tally(gpus, "copies", kind) or {}
+def _copies(gpus: Records, kind: str, calls: Calls) -> CopyCalls:
     size = _mean(gpus, "copies", kind, "bytes")
-    return copies | {
-        "bytes": size,
-        "gb_per_s": size / copies["time_ms"] / 1e6 if size and copies["time_ms"] else None,
-        "hidden_ms": _mean(gpus, "copies", kind, "hidden_ns", scale=NS_PER_MS),
-        "non_blocking": _mean(gpus, "copies", kind, "non_blocking"),
-    }
+    return CopyCalls(
+        count=calls.count,
+        time_ms=calls.time_ms,
+        bytes=size,
+        gb_per_s=size / calls.time_ms / 1e6 if size and calls.time_ms else None,
+        hidden_ms=_mean(gpus, "copies", kind, "hidden_ns", scale=NS_PER_MS),
+        non_blocking=_mean(gpus, "copies", kind, "non_blocking"),
+    )
 
 
 def _activity(gpus: Records, budget: Budget | None) -> dict[str, float | None]:
@@ -90,13 +96,17 @@ def _activity(gpus: Records, budget: Budget | None) -> dict[str, float | None]:
     return activity
 
 
-def _in_ms(collective: Mapping[str, Any]) -> Block:
+def _in_ms(collective: Mapping[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in collective.items() if key != "time_ns"}
     return {**rest, "time_ms": collective["time_ns"] / NS_PER_MS}
 
 
-def _contexts(by_rank: Mapping[int, Any], name: str) -> list[Block]:
-    return [{"rank": rank, **context} for rank, gpu in by_rank.items() for context in gpu.get(name, [])]
+def _contexts(by_rank: Mapping[int, Any], name: str) -> list[UnneededContext]:
+    return [
+        UnneededContext(rank, context.get("index"), context.get("bytes"))
+        for rank, gpu in by_rank.items()
+        for context in gpu.get(name, [])
+    ]
 
 
 def _shared(by_rank: Mapping[int, Any]) -> list[list[int]]:

@@ -1,14 +1,11 @@
 """The budget of everything before the steady step."""
 
-from typing import Any
-
 from stallscope.schema.records import CUDA_STARTUP_PARTS, STARTUP_PARTS
+from stallscope.schema.report import StartupVerdict, Times, total
 
 from .. import wording
 from ..data.trial import StoredTrial
 from .grid import NS_PER_MS
-
-Times = dict[str, float | None]
 
 _MEANING = {
     "import": "importing modules",
@@ -33,15 +30,10 @@ def startup_budget(trial: StoredTrial) -> tuple[Times, Times]:
     return {**{part: times.get(part) for part in STARTUP_PARTS}, "cuda_context": total(cuda)}, cuda
 
 
-def total(times: Times) -> float | None:
-    measured = [value for value in times.values() if value is not None]
-    return sum(measured) if measured else None
-
-
-def startup_verdict(startup_ms: Times) -> dict[str, Any]:
+def startup_verdict(startup_ms: Times) -> StartupVerdict:
     if not (whole := total(startup_ms)):
-        return {"cause": None, "summary": "Start-up was not recorded."}
+        return StartupVerdict(None, "Start-up was not recorded.")
     part = max(startup_ms, key=lambda name: startup_ms[name] or 0)
     spent = startup_ms[part] or 0
     summary = f"Start-up takes {wording.ms(whole)}, of which {spent / whole:.0%} is {_MEANING[part]}."
-    return {"cause": part, "summary": summary}
+    return StartupVerdict(part, summary)

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
+
+from stallscope.schema.causes import MEANING
+from stallscope.schema.report import Verdict
 
 from .. import wording
 from ..data.trial import StoredTrial
@@ -21,27 +24,6 @@ _PROFILER = " The profiler adds to this time."
 _NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
 _MODEL_BLOCKED = " Much of it is not work on a core: something inside the model's calls blocks."
 CAVEATS = (_GPU_IDLE, _PROFILER, _NO_BATCH_SOURCE, _MODEL_BLOCKED)
-MEANING = {
-    "compute": "forward, backward and the optimizer",
-    "disk_io": "waiting for storage",
-    "preprocess": "CPU work on the batches",
-    "loader_overhead": "starting loader workers and moving batches",
-    "input_other": "waiting for data, with no evidence of why",
-    "cpu_contention": "waiting for a free core",
-    "h2d": "copies to the GPU",
-    "network": "transfer in collectives",
-    "straggler": "waiting for the slowest rank's compute",
-    "cuda_context": "CUDA contexts, module loading and driver allocations",
-    "host": "other Python in the loop",
-    "unexplained": "time that no probe saw",
-}
-
-
-class Verdict(TypedDict):
-    cause: str | None
-    rank: int | None
-    host: str | None
-    summary: str
 
 
 class Culprit(NamedTuple):
@@ -91,7 +73,7 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
     if budget.causes_ms[cause] is None:
         return cannot_tell("the trace does not show the model's work")
     verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
-    verdict["summary"] += "".join(_caveats(trial, budget, cause))
+    verdict.summary += "".join(_caveats(trial, budget, cause))
     return verdict
 
 

@@ -1,90 +1,96 @@
 """The difference between two configs, charged to causes."""
 
-from collections.abc import Sequence
-from typing import Any
+import pandas as pd
+from msgspec.structs import asdict
 
 from stallscope.schema import Settings
+from stallscope.schema.causes import MEANING
+from stallscope.schema.report import BeforeAndAfter, ConfigReport, Difference, Memory, Throughputs
+from stallscope.schema.studies import Basis
 
 from .. import wording
-from ..attribution.verdict import MEANING
-from ..report.configs import usable
-from ..report.trials import Entry
 from . import statistics
-from .statistics import Change, Spread
+from .repeats import Repeats, as_times, delta
+from .statistics import Change
 
 _SAME_WORK = 0.02  # steps whose sample counts differ by less do the same work
 _OFF_WHEN_VOID = ("memory.pin", "memory.non_blocking")  # switches: one that could not be turned on was off already
 
 
-def basis(base: Entry, new: Entry) -> str:
+def basis(base: ConfigReport, new: ConfigReport) -> Basis:
     """Steps of different sizes are compared by their time per sample."""
-    before, after = base["samples_per_step"], new["samples_per_step"]
+    before, after = base.samples_per_step, new.samples_per_step
     return "sample" if before and after and abs(after / before - 1) > _SAME_WORK else "step"
 
 
-def costs(trials: Sequence[Entry], per: str) -> list[float]:
-    return [trial["step_ms"] / ((trial["samples_per_step"] or 1) if per == "sample" else 1) for trial in usable(trials)]
+def change_between(base: ConfigReport, new: ConfigReport, repeats: Repeats, other_run: Repeats | None = None) -> Change:
+    """The change in time from `base` to `new`, which is of the same run unless `other_run` has its repeats.
 
-
-def change_between(
-    base: Entry, new: Entry, base_trials: Sequence[Entry], new_trials: Sequence[Entry], sweep: Spread | None = None
-) -> Change:
+    Within one run, configs that differ only in settings that reached nothing never differ significantly.
+    """
     per = basis(base, new)
-    return statistics.change(costs(base_trials, per), costs(new_trials, per), sweep)
+    change = statistics.change(repeats.costs(base.id, per), (other_run or repeats).costs(new.id, per))
+    return change.as_noise() if other_run is None and is_void(base, new) else change
 
 
-def changed_settings(base: Entry, new: Entry) -> tuple[Settings, Settings]:
+def changed_settings(base: ConfigReport, new: ConfigReport) -> tuple[Settings, Settings]:
     """The new values that differ: those that took effect, and those that reached nothing."""
     real: Settings = {}
     void: Settings = {}
-    for key in base["settings"] | new["settings"]:
-        if base["settings"].get(key) != new["settings"].get(key):
-            before, after = (each["effective"].get(key, {"applied": None})["applied"] for each in (base, new))
-            reached_nothing = after is False or (before is False and key in _OFF_WHEN_VOID)
-            (void if reached_nothing else real)[key] = new["settings"].get(key)
+    for key in base.settings | new.settings:
+        if base.settings.get(key) != new.settings.get(key):
+            reached_nothing = key in new.void_settings or (key in base.void_settings and key in _OFF_WHEN_VOID)
+            (void if reached_nothing else real)[key] = new.settings.get(key)
     return real, void
 
 
-def delta(base: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, float | None]:
-    """New minus base. What only one side measured counts as 0 on the other, so that the parts add up."""
-    base, new = base or {}, new or {}
-    pairs = {key: (base.get(key), new.get(key)) for key in base | new}
-    return {key: None if a is None and b is None else (b or 0) - (a or 0) for key, (a, b) in pairs.items()}
-
-
-def _memory_delta(base: dict[str, Any], new: dict[str, Any]) -> dict[str, float | None]:
-    return {key: None if None in (base.get(key), new.get(key)) else new[key] - base[key] for key in base | new}
-
-
-def difference(base: Entry, new: Entry, change: Change, significant: bool | None) -> Entry:
+def is_void(base: ConfigReport, new: ConfigReport) -> bool:
+    """Whether they differ only in settings that reached nothing."""
     real, void = changed_settings(base, new)
-    entry = {
-        "step_ms": {"base": base["step_ms"], "new": new["step_ms"]},
-        "samples_per_s": {"base": base["samples_per_s"], "new": new["samples_per_s"]},
-        "delta_ms": delta(base["budget_ms"], new["budget_ms"]),
-        "startup_delta_ms": delta(base["startup_ms"], new["startup_ms"]),
-        "cuda_startup_delta_ms": delta(base["cuda_startup_ms"], new["cuda_startup_ms"]),
-        "memory_delta_bytes": _memory_delta(base["memory"] or {}, new["memory"] or {}),
-        "basis": basis(base, new),
-        "slowdown": change.ratio - 1,
-        "slowdown_interval": None if change.low is None or change.high is None else [change.low - 1, change.high - 1],
-        "significant": significant,
-        "changed": real,
-        "without_effect": void,
-    }
-    return entry | {"summary": _summary(entry)}
+    return bool(void) and not real
 
 
-def _summary(entry: Entry) -> str:
-    slowdown, steps = entry["slowdown"], entry["step_ms"]
-    amount = f"{abs(slowdown):.0%} {'more' if slowdown > 0 else 'less'} time per {entry['basis']}"
-    if entry["without_effect"] and not entry["changed"] and entry["significant"] is False:
-        return f"No difference: {', '.join(entry['without_effect'])} had no effect."
-    if entry["significant"] is False:
-        return f"No difference that the repeats can tell from noise (measured: {amount})."
-    sign = 1 if steps["new"] > steps["base"] else -1
-    cause = max(entry["delta_ms"], key=lambda name: sign * (entry["delta_ms"][name] or 0))
-    moved = f"{'+' if sign > 0 else '-'}{wording.ms(abs(entry['delta_ms'][cause] or 0))}"
-    text = f"{amount}. The step went from {wording.ms(steps['base'])} to {wording.ms(steps['new'])}, "
-    text += f"most of all in {cause} ({moved}: {MEANING[cause]})."
-    return text if entry["significant"] else f"{text} There are too few repeats to tell this from noise."
+def difference(base: ConfigReport, new: ConfigReport, change: Change) -> Difference:
+    """Of two configs that both have repeats. `change` is from `change_between`."""
+    real, void = changed_settings(base, new)
+    before, after = (pd.Series(asdict(config.memory or Memory()), dtype=float) for config in (base, new))
+    found = Difference(
+        step_ms=BeforeAndAfter(base.mean_ms, new.mean_ms),
+        samples_per_s=Throughputs(base.samples_per_s, new.samples_per_s),
+        delta_ms=delta(base.budget_ms, new.budget_ms),
+        startup_delta_ms=delta(base.startup_ms, new.startup_ms),
+        cuda_startup_delta_ms=delta(base.cuda_startup_ms, new.cuda_startup_ms),
+        memory_delta_bytes=as_times(after - before),
+        basis=basis(base, new),
+        slowdown=change.ratio - 1,
+        slowdown_interval=change.slowdown_interval,
+        significant=change.significant,
+        changed=real,
+        without_effect=void,
+        summary="",
+    )
+    found.summary = _summary(found)
+    return found
+
+
+def _summary(found: Difference) -> str:
+    if found.without_effect and not found.changed and not found.significant:
+        return f"No difference: {', '.join(found.without_effect)} had no effect."
+    amount = f"{abs(found.slowdown):.0%} {'more' if found.slowdown > 0 else 'less'} time per {found.basis}"
+    if (interval := found.slowdown_interval) is None:
+        return f"{amount}. {_explanation(found)} There are too few repeats to tell this from noise."
+    bounds = f"95% interval: {interval[0]:+.1%} to {interval[1]:+.1%}"
+    if found.significant:
+        return f"{amount} ({bounds}). {_explanation(found)}"
+    return f"No difference that the repeats can tell from noise (measured: {amount}; {bounds})."
+
+
+def _explanation(found: Difference) -> str:
+    steps, rates = found.step_ms, found.samples_per_s
+    if found.basis == "sample":
+        return f"Throughput went from {rates.base:,.1f} to {rates.new:,.1f} samples/s, with another batch size."
+    sign = 1 if steps.new > steps.base else -1
+    cause = max(found.delta_ms, key=lambda name: sign * (found.delta_ms[name] or 0))
+    moved = f"{'+' if sign > 0 else '-'}{wording.ms(abs(found.delta_ms[cause] or 0))}"
+    text = f"The step went from {wording.ms(steps.base)} to {wording.ms(steps.new)}, "
+    return f"{text}most of all in {cause} ({moved}: {MEANING[cause]})."

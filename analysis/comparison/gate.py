@@ -1,13 +1,13 @@
 """The outcome of `--fail-if-slower`, and how far the repeats bear it out."""
 
-from ..report.compare import fails_gate
-from ..report.trials import Entry
+from stallscope.schema.report import Difference, Gate
 
 
-def gate(comparison: Entry, limit: float) -> Entry:
-    slowdown, interval = comparison["slowdown"], comparison["slowdown_interval"]
-    passed, over = not fails_gate(comparison, limit), slowdown > limit
-    summary = f"Time per {comparison['basis']} changed by {slowdown:+.1%}, "
+def gate(found: Difference, limit: float) -> Gate:
+    """A slowdown past `limit`, such as 0.05, fails, unless there are repeats and they cannot tell it from noise."""
+    interval, over = found.slowdown_interval, found.slowdown > limit
+    passed = not over or found.significant is False
+    summary = f"Time per {found.basis} changed by {found.slowdown:+.1%}, "
     summary += f"{'over' if over else 'within'} the limit of {limit * 100:g}%."
     conclusive = interval is not None and (not passed or interval[1] <= limit)
     if interval is None:
@@ -16,4 +16,4 @@ def gate(comparison: Entry, limit: float) -> Entry:
         summary += " It passes only because the repeats cannot tell that from noise: add repeats."
     elif not conclusive:
         summary += f" The repeats cannot rule out {interval[1]:+.1%}: add repeats."
-    return {"limit": limit, "passed": passed, "conclusive": conclusive, "summary": summary}
+    return Gate(limit, passed, conclusive, summary)

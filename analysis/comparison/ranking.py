@@ -1,58 +1,58 @@
 """Sets a sweep's configs against its baseline, and names a winner only where the repeats bear one out."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 
-from ..report.trials import Entry
-from . import statistics
-from .difference import change_between, changed_settings, costs, difference
-from .statistics import Spread
+import numpy as np
 
-Trials = Mapping[str, Sequence[Entry]]  # by config
+from stallscope.schema.report import Best, ConfigReport, Difference
+
+from .difference import change_between, difference, is_void
+from .repeats import Repeats
+from .statistics import CONFIDENCE, p_value
+
 _DIAGNOSTIC = {"loader.data": "synthetic", "network.sync": False}  # they measure a cause, and no longer train
 
 
-def add_differences(configs: list[Entry], trials: Trials) -> None:
-    """Give each config its `difference` from the first."""
+def add_differences(configs: Sequence[ConfigReport], repeats: Repeats) -> None:
+    """Makes the first config the baseline, and gives the others their `difference` from it."""
     for config in configs:
-        config["baseline"], config["difference"] = config is configs[0], None
-    if not configs or not configs[0]["repeats"]:
-        return
-    base, others = configs[0], [config for config in configs[1:] if config["repeats"]]
-    sweep = _spread(trials)
-    changes = [change_between(base, config, trials[base["id"]], trials[config["id"]], sweep) for config in others]
-    for config, change, significant in zip(others, changes, statistics.significant(changes), strict=True):
-        config["difference"] = difference(base, config, change, False if _alike(base, config) else significant)
+        config.baseline = config is configs[0]
+        if configs[0].repeats and config.repeats and not config.baseline:
+            config.difference = difference(configs[0], config, change_between(configs[0], config, repeats))
 
 
-def best_config(configs: list[Entry], trials: Trials) -> Entry | None:
-    """The fastest config that beats the baseline, and those that cannot be told from it."""
-    ran = [config for config in configs if config["repeats"]]
-    winners = [
-        config
-        for config in ran
-        if (found := config["difference"]) and found["significant"] and found["slowdown"] < 0
-        if not config["failed"] and not any(config["settings"].get(key) == v for key, v in _DIAGNOSTIC.items())
-    ]
-    if not winners:
+def compared(configs: Sequence[ConfigReport]) -> list[tuple[ConfigReport, Difference]]:
+    """The configs that have a difference from the baseline, each with that difference, fastest first."""
+    return sorted(((each, each.difference) for each in configs if each.difference), key=lambda pair: pair[1].slowdown)
+
+
+def trains(config: ConfigReport) -> bool:
+    """Whether the config does all of the job's work."""
+    return not any(config.settings.get(key) == value for key, value in _DIAGNOSTIC.items())
+
+
+def best_config(configs: Sequence[ConfigReport], repeats: Repeats) -> Best | None:
+    """The fastest config that is significantly faster than the baseline, unless chance alone could give one."""
+    candidates = [(config, found) for config, found in compared(configs) if trains(config) and not config.failed]
+    faster = {config.id: (config, found) for config, found in candidates if found.significant and found.slowdown < 0}
+    winners = [config for config, _ in faster.values()]
+    chance = min((_chance(configs[0], config, repeats) for config in winners), default=1)
+    if chance * len(candidates) > 1 - CONFIDENCE or not winners:  # Bonferroni's correction
         return None
-    fastest = min(winners, key=lambda config: config["difference"]["slowdown"])
-    best = next(config for config in winners if config is fastest or _alike(config, fastest))
-    rivals, sweep = [config for config in winners if config is not best], _spread(trials)
-    changes = [change_between(best, rival, trials[best["id"]], trials[rival["id"]], sweep) for rival in rivals]
-    apart = statistics.significant(changes)
-    return {
-        "config": best["id"],
-        "settings": best["difference"]["changed"],
-        "speedup": 1 / (1 + best["difference"]["slowdown"]),
-        "tied_with": [rival["id"] for rival, told in zip(rivals, apart, strict=True) if not told],
-    }
+    best = next(each for each in configs if each.id in faster and (each is winners[0] or is_void(each, winners[0])))
+    tied = [each.id for each in winners if each is not best and not change_between(best, each, repeats).significant]
+    found = faster[best.id][1]
+    return Best(best.id, found.changed, 1 / (1 + found.slowdown), tied)
 
 
-def _spread(trials: Trials) -> Spread:
-    return Spread.of(*(costs(each, "step") for each in trials.values()))
+def _chance(base: ConfigReport, config: ConfigReport, repeats: Repeats) -> float:
+    """Of so large a gain from noise alone: by the pair's own noise, or by the whole sweep's, which is better known.
 
-
-def _alike(one: Entry, other: Entry) -> bool:
-    """They differ only in settings that reached nothing."""
-    real, void = changed_settings(one, other)
-    return bool(void) and not real
+    A gain is one-sided, so the lesser of two two-sided p-values is itself a valid p-value.
+    """
+    change, logs = change_between(base, config, repeats), np.log(repeats.frame["step_ms"])
+    freedom = len(logs) - logs.index.nunique()
+    variance = ((logs - logs.groupby(level=0).transform("mean").to_numpy()) ** 2).sum() / freedom
+    error = math.sqrt(variance * (1 / base.repeats + 1 / config.repeats)) + 1e-12
+    return min(change.p_value or 0, p_value(freedom, math.log(change.ratio) / error))

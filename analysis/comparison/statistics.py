@@ -1,4 +1,7 @@
-"""Intervals and tests over repeats. The trial is the unit: steps within one are correlated."""
+"""Intervals over repeats, and the one rule of significance: a change is real if its interval excludes no change.
+
+The trial is the unit, because the steps within one are correlated.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,81 +9,85 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 CONFIDENCE = 0.95
 SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however steady the repeats of each
-_CAUSE_P, _CAUSE_EFFECT = 0.02, 0.08  # stricter than for the step, since there are several causes to try
-_MOST_BORROWED = 4  # degrees of freedom
 
 
-class Spread(NamedTuple):
-    """Of the logarithms of repeats, since noise grows with the time measured."""
+class Estimate(NamedTuple):
+    """A mean, its standard error, and that error's degrees of freedom, which are 0 without repeats."""
 
-    squares: float = 0.0
-    freedom: int = 0
+    mean: float
+    error: float
+    freedom: int
 
     @classmethod
-    def of(cls, *groups: Sequence[float]) -> "Spread":
-        logs = [np.log(group) for group in groups if len(group)]
-        return cls(sum(float(((each - each.mean()) ** 2).sum()) for each in logs), sum(len(each) - 1 for each in logs))
+    def of(cls, repeats: ArrayLike) -> "Estimate":
+        values = np.asarray(repeats, float)
+        error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+        return cls(float(values.mean()), float(error), len(values) - 1)
+
+    @property
+    def margin(self) -> float:
+        """Half the width of Student's interval."""
+        return critical(self.freedom) * self.error
 
 
 class Change(NamedTuple):
-    """The ratio new / base. Without repeats on both sides it has no interval and no p-value."""
+    """The ratio new / base, with its interval and its p-value. Without repeats on both sides it has neither."""
 
     ratio: float
-    low: float | None = None
-    high: float | None = None
+    bounds: tuple[float, float] | None = None
     p_value: float | None = None
+
+    @property
+    def significant(self) -> bool | None:
+        return self.bounds and not self.bounds[0] <= 1 <= self.bounds[1]
+
+    @property
+    def slowdown_interval(self) -> list[float] | None:
+        return self.bounds and [bound - 1 for bound in self.bounds]
+
+    def as_noise(self) -> "Change":
+        """For two configs that are known to be the same: the interval is widened to hold no change."""
+        return self._replace(bounds=self.bounds and (min(self.bounds[0], 1), max(self.bounds[1], 1)))
 
 
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Student's interval for the mean."""
+    """Student's interval for the mean, or None for fewer than two values."""
     if len(values) < 2:
         return None
-    half = critical(len(values) - 1) * float(np.std(values, ddof=1)) / math.sqrt(len(values))
-    return float(np.mean(values)) - half, float(np.mean(values)) + half
+    estimate = Estimate.of(values)
+    return estimate.mean - estimate.margin, estimate.mean + estimate.margin
 
 
-def change(base: Sequence[float], new: Sequence[float], sweep: Spread | None = None) -> Change:
-    """Student's test on logarithms. Three repeats say little about noise, so some is borrowed from the whole sweep."""
-    ratio = float(np.mean(new) / np.mean(base))
-    if min(len(base), len(new)) < 2:
-        return Change(ratio)
-    squares, freedom = Spread.of(base, new)
-    if sweep is not None and (others := sweep.freedom - freedom) > 0:
-        borrowed = min(others, _MOST_BORROWED)
-        squares, freedom = squares + max(0, sweep.squares - squares) * borrowed / others, freedom + borrowed
-    error = max(math.sqrt(squares / freedom * (1 / len(base) + 1 / len(new))), 1e-12)
-    widening = math.exp(critical(freedom) * error)
-    return Change(ratio, ratio / widening, ratio * widening, p_value(freedom, math.log(ratio) / error))
+def change(base: ArrayLike, new: ArrayLike) -> Change:
+    """Compares the repeats of two configs by Welch's interval for the difference, as a share of the base's mean.
 
-
-def significant(changes: Sequence[Change]) -> list[bool | None]:
-    """Holm's correction: the chance that any one of the changes is called real by mistake stays at 5%."""
-    tested = sorted((each.p_value, index) for index, each in enumerate(changes) if each.p_value is not None)
-    verdicts: list[bool | None] = [None] * len(changes)
-    passing = True
-    for place, (chance, index) in enumerate(tested):
-        passing = passing and chance <= (1 - CONFIDENCE) / (len(tested) - place)
-        verdicts[index] = passing and abs(changes[index].ratio - 1) >= SMALLEST_EFFECT
-    return verdicts
-
-
-def shifted_by_cause(base: np.ndarray, new: np.ndarray) -> bool:
-    """Whether the causes show a change that noise in other causes hides in their sum. Rows are trials, columns causes.
-
-    The causes that changed beyond their own noise must add up to much, and the sum must have moved with them.
+    It is never narrower than either config's own interval. So it agrees with the intervals that are shown: it excludes
+    no change where they are apart by 1%, and includes it where either holds the other config's mean.
     """
-    freedom, moved = len(base) + len(new) - 2, new.mean(axis=0) - base.mean(axis=0)
-    squares = sum(((side - side.mean(axis=0)) ** 2).sum(axis=0) for side in (base, new))
-    errors = np.sqrt(squares / freedom * (1 / len(base) + 1 / len(new))) + 1e-12
-    steady = sum(each for each, error in zip(moved, errors, strict=True) if p_value(freedom, each / error) < _CAUSE_P)
-    return bool(abs(steady) >= _CAUSE_EFFECT * base.sum(axis=1).mean() and moved.sum() / steady >= 0.5)
+    before, after = Estimate.of(base), Estimate.of(new)
+    ratio = after.mean / before.mean
+    if not (before.freedom and after.freedom):
+        return Change(ratio)
+    difference = weighted_sum([(-1 / before.mean, before), (1 / before.mean, after)])
+    margin = max(difference.margin, before.margin / before.mean, after.margin / before.mean, SMALLEST_EFFECT)
+    chance = p_value(difference.freedom, difference.mean / difference.error)
+    return Change(ratio, (max(0.0, ratio - margin), ratio + margin), chance)
+
+
+def weighted_sum(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
+    """Of independent estimates that all have repeats, with the Welch-Satterthwaite degrees of freedom."""
+    variances = np.array([(weight * each.error) ** 2 for weight, each in terms]) + 1e-24
+    freedom = variances.sum() ** 2 / (variances**2 / [each.freedom for _, each in terms]).sum()
+    return Estimate(sum(weight * each.mean for weight, each in terms), math.sqrt(variances.sum()), round(freedom))
 
 
 @cache
 def critical(freedom: int) -> float:
+    """The value that Student's t exceeds, in either direction, with a chance of 5%."""
     low, high = 0.0, 1000.0
     while high - low > 1e-12:
         middle = (low + high) / 2

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from stallscope.schema.report import Memory
+
 from .trial import StoredTrial
 
 Series = list[tuple[int, float]]
@@ -37,16 +39,16 @@ def _largest(trial: StoredTrial, name: str) -> int | None:
     return max((gpu[name] for gpu in gpus if name in gpu), default=None)
 
 
-def memory_use(trial: StoredTrial, use: NodeUse) -> dict[str, Any]:
+def memory_use(trial: StoredTrial, use: NodeUse) -> Memory:
     """Peaks on the fullest node. PSS is over the ranks and their workers."""
     of_rank = {int(name): peak for (_, name), peak in use.peaks("pss_bytes").items()}
     of_host: dict[str, float] = defaultdict(float)
     for rank, record in trial.ranks.items():
         readings = [reading["pss_bytes"] for reading in record.get("memory", {}).values()]
         of_host[record.get("host", "")] += max([of_rank.get(rank, 0), *readings])
-    return {
-        "host_peak_bytes": max(of_host.values(), default=0) or None,
-        "shm_peak_bytes": max(use.peaks("shm_used_bytes").values(), default=None),
-        "swap_peak_bytes": max(use.peaks("swap_used_bytes").values(), default=None),
+    return Memory(
+        host_peak_bytes=max(of_host.values(), default=0) or None,
+        shm_peak_bytes=max(use.peaks("shm_used_bytes").values(), default=None),
+        swap_peak_bytes=max(use.peaks("swap_used_bytes").values(), default=None),
         **{f"gpu_{name}": _largest(trial, name) for name in ("context_bytes", "reserved_bytes", "pinned_bytes")},
-    }
+    )

@@ -1,9 +1,12 @@
 """Findings: a closed set of things worth knowing about a trial, each with its evidence and the next thing to try."""
 
-from . import cpu, gpu_setup, gpu_steps, host, inputs, memory, network, setup
-from .finding import KINDS, Evidence, Finding
+from stallscope.schema.report import Finding
 
-__all__ = ["KINDS", "Evidence", "Finding", "by_weight", "findings_of"]
+from . import cpu, gpu_setup, gpu_steps, host, inputs, memory, network, setup
+from .finding import Evidence
+from .kinds import KINDS
+
+__all__ = ["KINDS", "Evidence", "by_weight", "findings_of", "weight"]
 
 _TIMED_RULES = (inputs.find, cpu.find, network.find, host.find, gpu_steps.find)
 _UNTIMED_RULES = (memory.find, setup.find, gpu_setup.find)
@@ -17,4 +20,9 @@ def findings_of(evidence: Evidence) -> list[Finding]:
 
 
 def by_weight(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: -(finding["at_stake_ms"] or 0))
+    """The largest predicted gain first. Those with no prediction follow, by what is at stake."""
+    return sorted(findings, key=weight)
+
+
+def weight(finding: Finding) -> tuple[bool, float, float]:
+    return finding.predicted_gain_ms is None, -(finding.predicted_gain_ms or 0), -(finding.at_stake_ms or 0)

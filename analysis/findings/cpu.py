@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stallscope.schema.causes import parts_of
+from stallscope.schema.report import Finding
 from stallscope.settings.kinds import core_list
 
 from .. import wording
-from .finding import Finding, TimedEvidence, finding
-
-_PARTS = ("runq", "loader_runq", "comm_runq")
+from .finding import TimedEvidence, finding
 
 
 class Cores(NamedTuple):
@@ -27,7 +27,7 @@ class Cores(NamedTuple):
 
 def cores_of(evidence: TimedEvidence) -> Cores | None:
     budget, records = evidence.budget, evidence.trial.ranks
-    worst = records.get(int(budget.grid.ranks[budget.own_ms(*_PARTS).argmax()]), {})
+    worst = records.get(int(budget.grid.ranks[budget.own_ms(*parts_of("cpu_contention")).argmax()]), {})
     if not (cpu := worst.get("cpu")):
         return None
     local = (record for record in records.values() if record.get("host") == worst["host"])
@@ -36,8 +36,8 @@ def cores_of(evidence: TimedEvidence) -> Cores | None:
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.notable(*_PARTS, share=0.1) and (cores := cores_of(evidence)):
-        yield evidence.costing(_explain(evidence, cores), *_PARTS)
+    if evidence.notable("too_few_cores", share=0.1) and (cores := cores_of(evidence)):
+        yield evidence.costing(_explain(evidence, cores))
 
 
 def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:

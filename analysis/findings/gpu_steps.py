@@ -1,24 +1,27 @@
 """Findings about copies, syncs and driver calls in a GPU's steps."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from msgspec.structs import asdict
+
+from stallscope.schema.gpu_report import Calls, GpuSummary
+from stallscope.schema.report import Finding
 
 from .. import wording
-from .finding import Finding, TimedEvidence, finding
+from .finding import TimedEvidence, finding
 
-Block = dict[str, Any]
 _MANY_SYNCS = 4  # a step: copying a batch with its labels and reading the loss takes three
 _LARGE_COPY_BYTES = 256 * 1024  # a step
 _HOST_PACED_SHARE = 0.5
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if (gpu := evidence.gpu) is None or gpu["sync_count"] is None:
+    if (gpu := evidence.gpu) is None or gpu.sync_count is None:
         return
     yield from _copies(evidence, gpu)
     yield from _syncs(evidence, gpu)
     yield from _driver_calls(evidence, gpu)
-    if (paced := gpu["host_paced_ms"] or 0) > _HOST_PACED_SHARE * evidence.budget.step_ms:
+    if (paced := gpu.host_paced_ms or 0) > _HOST_PACED_SHARE * evidence.budget.step_ms:
         yield finding(
             "host_paced_compute",
             f"For {wording.ms(paced)} of compute the GPU finishes as soon as the host does, so it may be idle between "
@@ -28,38 +31,38 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         )
 
 
-def _copies(evidence: TimedEvidence, gpu: Block) -> Iterator[Finding]:
-    uploads = {kind: copies for kind, copies in gpu["copies"].items() if kind.startswith("h2d")}
-    pageable = uploads.get("h2d_pageable", {})
+def _copies(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
+    uploads = {kind: copies for kind, copies in gpu.copies.items() if kind.startswith("h2d")}
+    pageable = uploads.get("h2d_pageable")
     pin = {"memory.pin": True, "memory.non_blocking": True}
-    if pageable.get("non_blocking") and (pageable["bytes"] or 0) >= _LARGE_COPY_BYTES:
+    if pageable and pageable.non_blocking and pageable.bytes and pageable.bytes >= _LARGE_COPY_BYTES:
         yield finding(
             "pageable_non_blocking",
-            f"non_blocking=True is given for copies from pageable memory ({wording.size(pageable['bytes'])} a step). "
+            f"non_blocking=True is given for copies from pageable memory ({wording.size(pageable.bytes)} a step). "
             "The host still has to stage them, so they do not run beside its work.",
             "Pin the batches with pin_memory=True, and measure it: pinning slows some jobs.",
             dict(pin),
-            **pageable,
+            **asdict(pageable),
         )
-    if not uploads or not evidence.notable("h2d"):
+    if not uploads or not evidence.notable("exposed_copies"):
         return
-    kind = max(uploads, key=lambda name: (uploads[name]["time_ms"] or 0) - (uploads[name]["hidden_ms"] or 0))
+    kind = max(uploads, key=lambda name: (uploads[name].time_ms or 0) - (uploads[name].hidden_ms or 0))
     worst, memory = uploads[kind], kind.partition("_")[2] or "host"
     summary = f"The GPU waits for copies from {memory} memory"
-    summary += f": {wording.size(worst['bytes'])} a step at {worst['gb_per_s']:.1f} GB/s." if worst["gb_per_s"] else "."
+    summary += f": {wording.size(worst.bytes or 0)} a step at {worst.gb_per_s:.1f} GB/s." if worst.gb_per_s else "."
     if memory == "pinned":
         advice = "Copy the next batch on a second stream while this one trains, or send a smaller type, such as uint8."
-        found = finding("exposed_copies", summary, advice, **worst)
+        found = finding("exposed_copies", summary, advice, **asdict(worst))
     else:
         advice = "Try pinned memory with non-blocking copies, and measure it: pinning slows some jobs."
-        found = finding("exposed_copies", summary, advice, dict(pin), **worst)
-    yield evidence.costing(found, "h2d")
+        found = finding("exposed_copies", summary, advice, dict(pin), **asdict(worst))
+    yield evidence.costing(found)
 
 
-def _syncs(evidence: TimedEvidence, gpu: Block) -> Iterator[Finding]:
+def _syncs(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
     """A sync's own length is the GPU at work. Its cost is the idle time after it, which no single sync owns."""
-    counts = {kind: tally["count"] for kind, tally in gpu["syncs"].items()}
-    if gpu["sync_count"] >= _MANY_SYNCS:
+    counts = {kind: tally.count for kind, tally in gpu.syncs.items()}
+    if (gpu.sync_count or 0) >= _MANY_SYNCS:
         named = ", ".join(f"{count:.3g} {kind.replace('_', ' ')}" for kind, count in counts.items())
         advice = {
             "read_back": "Add metrics up on the GPU, and call .item() only when you log.",
@@ -67,15 +70,15 @@ def _syncs(evidence: TimedEvidence, gpu: Block) -> Iterator[Finding]:
         }
         yield finding(
             "host_syncs",
-            f"The host waits for the GPU {gpu['sync_count']:.3g} times a step ({named}). "
+            f"The host waits for the GPU {gpu.sync_count:.3g} times a step ({named}). "
             "After each wait the GPU can run out of queued work.",
             advice.get(
                 max(counts, key=lambda kind: counts[kind]), "Remove synchronize() calls that only serve timing."
             ),
             syncs_per_step=counts,
-            gpu_idle_ms=gpu["activity_ms"]["idle"],
+            gpu_idle_ms=gpu.activity_ms["idle"],
         )
-    if (after := gpu["syncs_after_copy"] or 0) >= 0.5:
+    if (after := gpu.syncs_after_copy or 0) >= 0.5:
         yield finding(
             "sync_after_copy",
             "The host waits for the GPU right after a non-blocking copy, which makes the copy a blocking one.",
@@ -84,27 +87,27 @@ def _syncs(evidence: TimedEvidence, gpu: Block) -> Iterator[Finding]:
         )
 
 
-def _driver_calls(evidence: TimedEvidence, gpu: Block) -> Iterator[Finding]:
-    allocations, loads = (gpu[name] or {"count": 0, "time_ms": None} for name in ("allocations", "module_loads"))
-    timed = evidence.notable("cuda_context")
-    if timed and (loads["time_ms"] or 0) > (allocations["time_ms"] or 0):
+def _driver_calls(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
+    allocations, loads = gpu.allocations or Calls(0, None), gpu.module_loads or Calls(0, None)
+    timed = evidence.notable("driver_allocations")
+    if timed and (loads.time_ms or 0) > (allocations.time_ms or 0):
         found = finding(
             "kernel_loading",
             "Kernels are loaded on first use inside the measured steps.",
             "Measure after more warm-up steps. If it goes on, inputs of new shapes keep selecting new kernels.",
-            **loads,
+            **asdict(loads),
         )
-        yield evidence.costing(found, "cuda_context")
-    elif (timed and allocations["count"]) or gpu["allocation_retries"] or allocations["count"] >= 1:
-        summary = f"The allocator calls the driver {allocations['count']:.3g} times a step."
-        summary += " It also empties its cache, for lack of memory." if gpu["allocation_retries"] else ""
-        summary += " --profile times these calls." if allocations["time_ms"] is None else ""
+        yield evidence.costing(found)
+    elif (timed and allocations.count) or gpu.allocation_retries or allocations.count >= 1:
+        summary = f"The allocator calls the driver {allocations.count:.3g} times a step."
+        summary += " It also empties its cache, for lack of memory." if gpu.allocation_retries else ""
+        summary += " --profile times these calls." if allocations.time_ms is None else ""
         found = finding(
             "driver_allocations",
             summary,
             "Remove empty_cache() from the loop. If sizes vary from step to step, try expandable segments.",
             {"cuda.allocator": "expandable_segments:True"},
-            retries_per_step=gpu["allocation_retries"],
-            **allocations,
+            retries_per_step=gpu.allocation_retries,
+            **asdict(allocations),
         )
-        yield evidence.costing(found, "cuda_context") if timed else found
+        yield evidence.costing(found) if timed else found

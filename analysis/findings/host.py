@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from stallscope.schema import CAUSES
+from stallscope.schema.report import Finding
 
 from .. import wording
-from .finding import Finding, TimedEvidence, finding
+from .finding import TimedEvidence, finding
 
 _STALL_FACTOR = 3  # times the median step
 _RARE_SHARE = 0.2
@@ -17,20 +18,20 @@ _MODEL_BLOCKED_SHARE = 0.1  # a training thread also waits a little for its intr
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
     own = evidence.budget.own
-    if evidence.notable("gc", share=0.01):
+    if evidence.notable("garbage_collection", share=0.01):
         longest = float(own["gc"].max())
         summary = f"The garbage collector pauses a rank for up to {wording.ms(longest)} in a step, and all ranks wait."
         advice = "Call gc.freeze() after set-up, or gc.disable() and collect on all ranks in the same step."
-        yield evidence.costing(finding("garbage_collection", summary, advice, longest_ms=longest), "gc")
-    if evidence.notable("blocked"):
+        yield evidence.costing(finding("garbage_collection", summary, advice, longest_ms=longest))
+    if evidence.notable("blocking_call"):
         longest = float(own["blocked"].max())
         summary = (
             f"Code between the passes blocks for up to {wording.ms(longest)} in a step: a logger, a lock, a sleep."
         )
         advice = "Log less often, or from a background thread."
-        yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest), "blocked")
-    if evidence.notable("host", share=_NOTABLE_SHARE):
-        yield evidence.costing(_python_overhead(evidence), "host")
+        yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest))
+    if evidence.notable("python_overhead", share=_NOTABLE_SHARE):
+        yield evidence.costing(_python_overhead(evidence))
     if evidence.budget.model_blocked_ms >= _MODEL_BLOCKED_SHARE * evidence.budget.step_ms > 0:
         yield _blocked_in_model(evidence)
     yield from _rare_stalls(evidence)
@@ -52,7 +53,7 @@ def _blocked_in_model(evidence: TimedEvidence) -> Finding:
     found = evidence.costing(
         found, "straggler" if budget.last is not None and on_every_rank < blocked / 2 else "compute"
     )
-    found["at_stake_ms"] = min(blocked, found["at_stake_ms"] or 0)
+    found.at_stake_ms = min(blocked, found.at_stake_ms or 0)
     return found
 
 
@@ -88,5 +89,5 @@ def _rare_stalls(evidence: TimedEvidence) -> Iterator[Finding]:
         longest_ms=longest,
         median_ms=median,
     )
-    found["cause"], found["at_stake_ms"] = cause, lost
+    found.cause, found.at_stake_ms = cause, lost
     yield found

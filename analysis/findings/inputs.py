@@ -5,26 +5,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stallscope.schema.report import Finding
+
 from .. import wording
-from ..attribution.input_waits import SAMPLER_COLUMNS, SAMPLER_PARTS
+from ..attribution.input_waits import SAMPLER_COLUMNS
 from ..attribution.read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
-from .finding import Finding, TimedEvidence, finding
+from .finding import TimedEvidence, finding
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    rules = (
-        (_storage, ("loader_storage", "read")),
-        (_checkpoints, ("checkpoint",)),
-        (_preprocessing, ("preprocess",)),
-        (_sampler, tuple(sorted(SAMPLER_PARTS, key=evidence.budget.part_ms, reverse=True))),
-        (_restarts, ("worker_start",)),
-        (_transfer, ("batch_transfer",)),
-        (_other_wait, ("input_other",)),
-    )
-    for rule, parts in rules:
-        if evidence.notable(*parts):
-            yield evidence.costing(rule(evidence), *parts)
+    rules = {
+        "slow_storage": _storage,
+        "checkpoint_writes": _checkpoints,
+        "heavy_preprocessing": _preprocessing,
+        "slow_sampler": _sampler,
+        "worker_restarts": _restarts,
+        "batch_transfer": _transfer,
+        "input_wait": _other_wait,
+    }
+    return (evidence.costing(rule(evidence)) for kind, rule in rules.items() if evidence.notable(kind))
 
 
 def _per_step(evidence: TimedEvidence, column: str) -> np.ndarray:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from stallscope.schema.report import Finding
+
 from .. import wording
-from .finding import Evidence, Finding, finding
+from .finding import Evidence, finding
 
 _GROWTH_BYTES = 64e6  # per worker
 _GROWTH_SHARE = 0.2

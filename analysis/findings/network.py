@@ -1,13 +1,14 @@
 """Findings about collectives, and about ranks that keep others waiting."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from stallscope.schema.report import CollectiveTraffic, Finding, Traffic
+
 from .. import wording
 from ..attribution.verdict import culprit_of
-from .finding import Finding, TimedEvidence, finding
+from .finding import TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024
 _MANY = 8
@@ -15,32 +16,32 @@ _NOTABLE_SHARE = 0.1  # some transfer, and some jitter between ranks, is what an
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.traffic and evidence.budget.complete and evidence.notable("transfer", share=_NOTABLE_SHARE):
+    if evidence.traffic and evidence.budget.complete and evidence.notable("slow_link", share=_NOTABLE_SHARE):
         yield from _transfer(evidence, evidence.traffic)
-    if evidence.notable("straggler", share=_NOTABLE_SHARE):
-        yield evidence.costing(_straggler(evidence), "straggler")
+    if evidence.notable("slow_rank", share=_NOTABLE_SHARE):
+        yield evidence.costing(_straggler(evidence))
 
 
-def _transfer(evidence: TimedEvidence, traffic: dict[str, Any]) -> Iterator[Finding]:
+def _transfer(evidence: TimedEvidence, traffic: Traffic) -> Iterator[Finding]:
     """The transfer time is shared out among the findings, so that none of it is at stake twice."""
-    kinds = traffic["kinds"].values()
-    all_ms = sum(kind["transfer_ms"] for kind in kinds) or 1
-    small = [kind for kind in kinds if kind["payload_bytes"] < _SMALL_BYTES * kind["count"]]
+    kinds = traffic.kinds.values()
+    all_ms = sum(kind.transfer_ms for kind in kinds) or 1
+    small = [kind for kind in kinds if kind.payload_bytes < _SMALL_BYTES * kind.count]
     found = []
-    if (count := sum(kind["count"] for kind in small)) >= _MANY:
-        found.append((_small(evidence, count, small), sum(kind["transfer_ms"] for kind in small) / all_ms))
+    if (count := sum(kind.count for kind in small)) >= _MANY:
+        found.append((_small(evidence, count, small), sum(kind.transfer_ms for kind in small) / all_ms))
     if (times := _reductions_per_step(evidence, traffic)) >= 1.5:
-        found.append((_repeated(times), traffic["kinds"]["gradients"]["transfer_ms"] * (1 - 1 / times) / all_ms))
+        found.append((_repeated(times), traffic.kinds["gradients"].transfer_ms * (1 - 1 / times) / all_ms))
     found.append((_slow_link(evidence, traffic), 1 - sum(share for _, share in found)))
     for each, share in found:
         if share > 0.1:
-            evidence.costing(each, "transfer")["at_stake_ms"] = share * evidence.budget.part_ms("transfer")
+            evidence.costing(each).at_stake_ms = share * evidence.budget.part_ms("transfer")
             yield each
 
 
-def _reductions_per_step(evidence: TimedEvidence, traffic: dict[str, Any]) -> float:
+def _reductions_per_step(evidence: TimedEvidence, traffic: Traffic) -> float:
     once = sum(model.get("sent_bytes", model["gradient_bytes"]) for model in evidence.trial.models)
-    return traffic["kinds"].get("gradients", {}).get("payload_bytes", 0) / once if once else 0
+    return traffic.kinds["gradients"].payload_bytes / once if once and "gradients" in traffic.kinds else 0
 
 
 def _repeated(times: float) -> Finding:
@@ -52,8 +53,8 @@ def _repeated(times: float) -> Finding:
     )
 
 
-def _small(evidence: TimedEvidence, count: float, kinds: list[dict[str, float]]) -> Finding:
-    each_ms, each_bytes = (sum(kind[key] for kind in kinds) / count for key in ("transfer_ms", "payload_bytes"))
+def _small(evidence: TimedEvidence, count: float, kinds: list[CollectiveTraffic]) -> Finding:
+    each_ms, each_bytes = np.sum([(kind.transfer_ms, kind.payload_bytes) for kind in kinds], axis=0) / count
     norms = sum(model.get("sync_batch_norms", 0) for model in evidence.trial.models)
     return finding(
         "small_collectives",
@@ -68,17 +69,17 @@ def _small(evidence: TimedEvidence, count: float, kinds: list[dict[str, float]])
     )
 
 
-def _slow_link(evidence: TimedEvidence, traffic: dict[str, Any]) -> Finding:
+def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
     sent = {f"{host}:{name}": count for (host, name), count in evidence.nodes.growth("net_sent_bytes").items() if count}
     busiest = dict(sorted(sent.items(), key=lambda item: -item[1])[:8])
-    bus = traffic["bus_bits_per_s"]
-    summary = f"Collectives carry {wording.size(traffic['payload_bytes_per_step'])} a step"
+    bus = traffic.bus_bits_per_s
+    summary = f"Collectives carry {wording.size(traffic.payload_bytes_per_step)} a step"
     summary += f", at a bus bandwidth of {wording.rate(bus)}" if bus else ""
-    summary += f", over {traffic['backend']}" if traffic["backend"] else ""
+    summary += f", over {traffic.backend}" if traffic.backend else ""
     summary += f". Most bytes left by {next(iter(busiest))}." if busiest else "."
-    facts = {"bus_bits_per_s": bus, "backend": traffic["backend"], "sent_bytes_by_interface": busiest}
+    facts = {"bus_bits_per_s": bus, "backend": traffic.backend, "sent_bytes_by_interface": busiest}
     advice = "Check that this is the fast interface and transport. Then send less: "
-    if "gradients" in traffic["kinds"] and not any(model.get("comm_hook") for model in evidence.trial.models):
+    if "gradients" in traffic.kinds and not any(model.get("comm_hook") for model in evidence.trial.models):
         advice += "compress gradients to 16 bits, or accumulate over more samples."
         return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)
     return finding("slow_link", summary, advice + "train on more samples between collectives.", **facts)

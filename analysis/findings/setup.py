@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from stallscope.schema.report import Finding
 from stallscope.settings import as_text
 
-from .finding import Evidence, Finding, finding
+from .finding import Evidence, finding
 
 _PLAIN_SAMPLERS = ("RandomSampler", "SequentialSampler")
 

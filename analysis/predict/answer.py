@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from stallscope.errors import InputError
 from stallscope.schema import CAUSES, FORMAT, Value
+from stallscope.schema.causes import MEANING
+from stallscope.schema.prediction import Bottleneck, Prediction, ReplayCheck
 from stallscope.settings import parse_settings
 
 from .. import wording
 from ..attribution.budget import Budget, budget_of, parts_of
-from ..attribution.verdict import MEANING, VERDICT_SHARE
+from ..attribution.verdict import VERDICT_SHARE
 from ..comparison import statistics
 from ..data.trial import Run, StoredTrial, load_run
-from ..report.trials import Entry
 from . import question
 from .model import MOST_REPLAY_ERROR, Model
 from .scenario import GLOOMY, HOPEFUL, Scenario
@@ -34,7 +34,7 @@ def predict_run(
     settings: Mapping[str, Value] | None = None,
     without: Sequence[str] | str = (),
     config: str | None = None,
-) -> Entry:
+) -> Prediction:
     """The step of a run's config (the baseline, unless named) with other settings, or without some causes.
 
     Where the model declines, the figures are None and `declined` says why. A question that the run holds no evidence
@@ -48,14 +48,7 @@ def predict_run(
     models = [Model(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
     trusted = [model for model in models if not model.doubt] or models
     question.check_evidence(trusted[0], scenario.settings, causes)
-    recorded = [budget.step_ms for _, budget in repeats]
-    return {
-        "format": FORMAT,
-        "config": config,
-        "settings": scenario.settings,
-        "without": causes,
-        **answer(trusted, scenario, recorded),
-    }
+    return _answer(config, causes, trusted, scenario, [budget.step_ms for _, budget in repeats])
 
 
 def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[StoredTrial, Budget]]]:
@@ -74,33 +67,43 @@ def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[StoredTrial,
     return config, sorted(repeats, key=lambda repeat: repeat[1].step_ms)
 
 
-def answer(models: Sequence[Model], scenario: Scenario, recorded: Sequence[float]) -> Entry:
+def _answer(
+    config: str, without: list[str], models: Sequence[Model], scenario: Scenario, recorded: Sequence[float]
+) -> Prediction:
     """`models` are of repeats of one config, and `recorded` are the steps of all its repeats."""
     model, recorded_ms = models[len(models) // 2], fmean(recorded)
     error = fmean(each.replay_error for each in models)
     beyond = list(question.extrapolations(model, scenario.settings))
-    figures = dict.fromkeys(("step_ms", "low_ms", "high_ms", "gain_ms", "ranks", "samples_per_s", "next_bottleneck"))
-    entry: Entry = {
-        **figures,
-        "recorded_ms": recorded_ms,
-        "recorded_samples_per_s": _samples_per_s(model, model.link.ranks, recorded_ms),
-        "replay": {"step_ms": recorded_ms * (1 + error), "error": error, "limit": MOST_REPLAY_ERROR},
-        "declined": model.doubt,
-        "extrapolated": bool(beyond),
-        "extrapolation": beyond,
-        "notes": [] if model.doubt else list(question.remarks(model, scenario.settings)),
-    }
+    found = Prediction(
+        format=FORMAT,
+        config=config,
+        settings=scenario.settings,
+        without=without,
+        recorded_ms=recorded_ms,
+        recorded_samples_per_s=_samples_per_s(model, model.link.ranks, recorded_ms),
+        replay=ReplayCheck(recorded_ms * (1 + error), error, MOST_REPLAY_ERROR),
+        declined=model.doubt,
+        extrapolated=bool(beyond),
+        extrapolation=beyond,
+        notes=[] if model.doubt else list(question.remarks(model, scenario.settings)),
+    )
     if model.doubt:
-        return entry | {"summary": f"No prediction, because {model.doubt}."}
+        found.summary = f"No prediction, because {model.doubt}."
+        return found
     likely = [each.step_ms(scenario) for each in models]
     step_ms = fmean(likely) + (recorded_ms - fmean(each.recorded_ms for each in models)) * min(
         1, fmean(likely) / recorded_ms
     )
     low, high = _interval(model, scenario, likely[len(models) // 2], step_ms, recorded)
-    ranks = math.prod(model.shape(scenario.settings) or (model.link.ranks,))
-    entry.update(step_ms=step_ms, low_ms=low, high_ms=high, gain_ms=recorded_ms - step_ms, ranks=ranks)
-    entry.update(samples_per_s=_samples_per_s(model, ranks, step_ms), next_bottleneck=next_bottleneck(model, scenario))
-    return entry | {"summary": _summary(entry)}
+    found.step_ms, found.low_ms, found.high_ms, found.gain_ms = step_ms, low, high, recorded_ms - step_ms
+    found.ranks = math.prod(model.shape(scenario.settings) or (model.link.ranks,))
+    found.samples_per_s = _samples_per_s(model, found.ranks, step_ms)
+    found.next_bottleneck = following = next_bottleneck(model, scenario)
+    found.summary = (
+        f"The step would take {wording.ms(step_ms)} ({wording.ms(low)} to {wording.ms(high)}), against "
+        f"{wording.ms(recorded_ms)} as recorded. The next bottleneck is {following.cause}: {MEANING[following.cause]}."
+    )
+    return found
 
 
 def _samples_per_s(model: Model, ranks: int, step_ms: float) -> float | None:
@@ -154,20 +157,11 @@ def _costs(model: Model, scenario: Scenario) -> Iterator[tuple[str, float]]:
             yield cause, keeping(*causes) - keeping(*others) if cause == "cpu_contention" else keeping(cause) - bare
 
 
-def next_bottleneck(model: Model, scenario: Scenario) -> dict[str, Any]:
+def next_bottleneck(model: Model, scenario: Scenario) -> Bottleneck:
     """By the rule of the verdict: the largest cause if it takes 15% of the step, or else compute."""
     costs = dict(_costs(model, scenario))
     compute = costs.pop("compute")
     cause = max(costs, key=lambda name: costs[name], default="compute")
     if costs.get(cause, 0) < VERDICT_SHARE * model.step_ms(scenario):
-        return {"cause": "compute", "cost_ms": compute}
-    return {"cause": cause, "cost_ms": costs[cause]}
-
-
-def _summary(entry: Entry) -> str:
-    cause = entry["next_bottleneck"]["cause"]
-    return (
-        f"The step would take {wording.ms(entry['step_ms'])} ({wording.ms(entry['low_ms'])} to "
-        f"{wording.ms(entry['high_ms'])}), against {wording.ms(entry['recorded_ms'])} as recorded. "
-        f"The next bottleneck is {cause}: {MEANING[cause]}."
-    )
+        return Bottleneck("compute", compute)
+    return Bottleneck(cause, costs[cause])

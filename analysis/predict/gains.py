@@ -2,27 +2,15 @@
 
 from typing import NamedTuple
 
-from ..attribution.budget import Budget, parts_of
-from ..attribution.input_waits import SAMPLER_PARTS
+from stallscope.schema.causes import parts_of
+from stallscope.schema.report import Finding, TrialReport
+
+from ..attribution.budget import Budget
 from ..data.trial import Run, StoredTrial
-from ..report.trials import Entry
+from ..findings import KINDS, by_weight
 from .model import Model
 from .scenario import LIKELY, Assumptions, Scenario
 
-# Findings about one part of their cause. Any other is about its share of the whole cause.
-_PARTS = {
-    "slow_storage": ("loader_storage", "read"),
-    "page_faults": ("loader_storage", "read"),
-    "checkpoint_writes": ("checkpoint",),
-    "heavy_preprocessing": ("preprocess",),
-    "slow_sampler": SAMPLER_PARTS,
-    "input_wait": ("input_other",),
-    "worker_restarts": ("worker_start",),
-    "batch_transfer": ("batch_transfer",),
-    "garbage_collection": ("gc",),
-    "blocking_call": ("blocked",),
-    "python_overhead": ("host",),
-}
 _MOST_MODELS = 100
 _RANK_STEPS = 64  # of one replay
 _ALL_RANK_STEPS = 1600  # over all configs
@@ -43,26 +31,27 @@ class Gains:
         self._modelled: set[str] = set()
         self._known: dict[tuple[str, str], _Known] = {}
 
-    def add_to(self, entry: Entry, trial: StoredTrial, budget: Budget | None) -> None:
+    def add_to(self, entry: TrialReport, trial: StoredTrial, budget: Budget | None) -> None:
         """Give each finding of a trial's entry its `predicted_gain_ms`: None where the model declines."""
-        findings, config = entry["findings"], entry["config"]
+        findings, config = entry.findings, entry.config
         # An imported trace gives a bound on the gain, and no estimate.
         usable = budget is not None and trial.status == "ok" and trial.run["source"] != "import"
-        timed = [each for each in findings if usable and each["at_stake_ms"] and each["cause"] != "unexplained"]
+        timed = [each for each in findings if usable and each.at_stake_ms and each.cause != "unexplained"]
         unknown = [each for each in timed if not self._is_known(config, each)]
         if budget and unknown and self._may_model(config):
             model = Model(trial, budget, self._rank_steps)
-            self._known |= {(config, each["kind"]): _Known(each["at_stake_ms"], _gain(model, each)) for each in unknown}
+            self._known |= {
+                (config, each.kind): _Known((each.at_stake_ms or 0), _gain(model, each)) for each in unknown
+            }
         for finding in findings:
-            known = self._known.get((config, finding["kind"])) if finding in timed else None
-            finding["predicted_gain_ms"] = None
+            known = self._known.get((config, finding.kind)) if finding in timed else None
             if known and known.gain_ms is not None:
-                finding["predicted_gain_ms"] = known.gain_ms * finding["at_stake_ms"] / known.stake_ms
-        order_by_gain(findings)
+                finding.predicted_gain_ms = known.gain_ms * (finding.at_stake_ms or 0) / known.stake_ms
+        entry.findings = by_weight(findings)
 
-    def _is_known(self, config: str, finding: Entry) -> bool:
-        known = self._known.get((config, finding["kind"]))
-        return known is not None and abs(finding["at_stake_ms"] / known.stake_ms - 1) < _ALIKE
+    def _is_known(self, config: str, finding: Finding) -> bool:
+        known = self._known.get((config, finding.kind))
+        return known is not None and abs((finding.at_stake_ms or 0) / known.stake_ms - 1) < _ALIKE
 
     def _may_model(self, config: str) -> bool:
         if config in self._modelled:
@@ -76,18 +65,11 @@ class Gains:
         return False
 
 
-def order_by_gain(findings: list[Entry]) -> None:
-    """Those with no prediction follow, by what is at stake."""
-    findings.sort(
-        key=lambda each: ((gain := each["predicted_gain_ms"]) is None, -(gain or 0), -(each["at_stake_ms"] or 0))
-    )
-
-
-def _gain(model: Model, finding: Entry) -> float | None:
+def _gain(model: Model, finding: Finding) -> float | None:
     if model.doubt:
         return None
-    parts = _PARTS.get(finding["kind"]) or parts_of(finding["cause"])
-    share = min(1.0, finding["at_stake_ms"] / max(model.recording.budget.part_ms(*parts), 1e-9))
+    parts = KINDS[finding.kind].parts or parts_of(finding.cause or "")
+    share = min(1.0, (finding.at_stake_ms or 0) / max(model.recording.budget.part_ms(*parts), 1e-9))
     # Where the disk may be at a rate limit, a gain elsewhere is promised only if it holds under that too.
     outlooks = (LIKELY, Assumptions(disk=1)) if model.recording.budget.part_ms("loader_storage") else (LIKELY,)
     step_ms = max(model.step_ms(Scenario(without=frozenset(parts)), assumed) for assumed in outlooks)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from stallscope.schema import CAUSES
+from stallscope.schema.causes import MEANING
+from stallscope.schema.report import Best, ConfigReport, Times, total
 
 from .. import wording
-from ..attribution.startup import total
-from ..attribution.verdict import MEANING
-from ..report.trials import Entry
 from . import figures
 from .blocks import NOT_MEASURED, Bar, Block, Cell, Table, Text
 from .labels import Labels
@@ -18,15 +17,15 @@ MANY = 20  # configs, past which a brief report picks among their budgets
 _NOTABLE = 0.03  # of a step
 
 
-def in_order(configs: Sequence[Entry]) -> list[Entry]:
+def in_order(configs: Sequence[ConfigReport]) -> list[ConfigReport]:
     """A long list has the baseline first, and then the fastest."""
     if len(configs) <= 2 * FEW:
         return list(configs)
-    others = sorted(configs[1:], key=lambda c: c["difference"]["slowdown"] if c["difference"] else float("inf"))
+    others = sorted(configs[1:], key=lambda c: c.difference.slowdown if c.difference else float("inf"))
     return [configs[0], *others]
 
 
-def extremes(ordered: Sequence[Entry], most: int) -> list[Entry]:
+def extremes(ordered: Sequence[ConfigReport], most: int) -> list[ConfigReport]:
     """Of configs in order: the baseline, the fastest, and a few of the slowest."""
     slowest = most // 3
     return list(ordered) if len(ordered) <= most else [*ordered[: most - slowest], *ordered[-slowest:]]
@@ -36,19 +35,19 @@ def cause_text(cause: str) -> Text:
     return Text(cause, cause=cause)
 
 
-def pace(config: Entry) -> str:
-    intervals = config["intervals"]
-    text = f"Step: {figures.with_margin(config['step_ms'], intervals['step_ms'])} ms"
-    text += f" (median {wording.ms(config['step_median_ms'])}, longest {wording.ms(config['step_max_ms'])})"
-    text += f", {figures.number(config['samples_per_s'])} samples/s" if config["samples_per_s"] else ""
-    text += f", {figures.number(config['epoch_s'])} s an epoch" if config["epoch_s"] else ""
-    text += f", and {wording.ms(config['validation_ms'])} a step of validation" if config["validation_ms"] else ""
-    return f"{text}. From {wording.counted(config['steps'], 'step')} in {wording.counted(config['repeats'], 'trial')}."
+def pace(config: ConfigReport) -> str:
+    intervals = config.intervals
+    text = f"Step: {figures.with_margin(config.step_ms, intervals.step_ms)} ms"
+    text += f" (median {wording.ms(config.step_median_ms or 0)}, longest {wording.ms(config.step_max_ms or 0)})"
+    text += f", {figures.number(config.samples_per_s)} samples/s" if config.samples_per_s else ""
+    text += f", {figures.number(config.epoch_s)} s an epoch" if config.epoch_s else ""
+    text += f", and {wording.ms(config.validation_ms)} a step of validation" if config.validation_ms else ""
+    return f"{text}. From {wording.counted(config.steps, 'step')} in {wording.counted(config.repeats, 'trial')}."
 
 
-def one_budget(config: Entry, brief: bool) -> list[Block]:
-    step, intervals = config["step_ms"], config["intervals"]["budget_ms"]
-    measured = {cause: spent for cause, spent in config["budget_ms"].items() if spent is not None}
+def one_budget(config: ConfigReport, brief: bool) -> list[Block]:
+    step, intervals = config.mean_ms, config.intervals.budget_ms
+    measured = {cause: spent for cause, spent in config.budget_ms.items() if spent is not None}
     rows: list[list[Cell]] = [
         [
             cause_text(cause),
@@ -61,24 +60,24 @@ def one_budget(config: Entry, brief: bool) -> list[Block]:
     ]
     absent = [] if brief else [cause for cause in CAUSES if cause not in measured]
     rows += [[cause_text(cause), NOT_MEASURED, NOT_MEASURED, "", Text(MEANING[cause], "faint")] for cause in absent]
-    margin = "± is the 95% interval over repeats." if config["repeats"] > 1 else "One trial gives no interval."
+    margin = "± is the 95% interval over repeats." if config.repeats > 1 else "One trial gives no interval."
     table = Table(["cause", "ms", "share", "", ""], "lrrlw", rows)
     return [Text(pace(config)), table, Text(f"{margin} {_never_measured([config])}".strip(), "faint")]
 
 
-def _never_measured(configs: Sequence[Entry]) -> str:
-    causes = [cause for cause in CAUSES if all(config["budget_ms"][cause] is None for config in configs)]
+def _never_measured(configs: Sequence[ConfigReport]) -> str:
+    causes = [cause for cause in CAUSES if all(config.budget_ms[cause] is None for config in configs)]
     return f"Not measured: {', '.join(causes)}." if causes else ""
 
 
-def configs_table(configs: Sequence[Entry], labels: Labels, best: Entry | None) -> list[Block]:
+def configs_table(configs: Sequence[ConfigReport], labels: Labels, best: Best | None) -> list[Block]:
     rows: list[list[Cell]] = []
     for config in in_order(configs):
-        name = Text(config["id"], "good" if best and best["config"] == config["id"] else "plain")
-        step = figures.with_margin(config["step_ms"], config["intervals"]["step_ms"])
-        change = Text("base", "faint") if config["baseline"] else figures.change(config["difference"])
-        verdict = verdict_text(config["verdict"]) if config["status"] == "ok" else Text(config["status"], "bad")
-        rows.append([name, labels.short(config), step, figures.number(config["samples_per_s"]), change, verdict])
+        name = Text(config.id, "good" if best and best.config == config.id else "plain")
+        step = figures.with_margin(config.step_ms, config.intervals.step_ms)
+        change = Text("base", "faint") if config.baseline else figures.change(config.difference)
+        verdict = verdict_text(config.verdict) if config.status == "ok" else Text(config.status, "bad")
+        rows.append([name, labels.short(config), step, figures.number(config.samples_per_s), change, verdict])
     long_legend = len(labels.keys) > 1 and labels.is_grid
     heads: list[str | Text] = [
         "id",
@@ -92,23 +91,23 @@ def configs_table(configs: Sequence[Entry], labels: Labels, best: Entry | None) 
     return [*blocks, Table(heads, "lwrrrl", rows), Text(_key_to_changes(configs, labels), "faint")]
 
 
-def _key_to_changes(configs: Sequence[Entry], labels: Labels) -> str:
-    differences = [config["difference"] for config in configs if config["difference"]]
-    per_sample = any(difference["basis"] == "sample" for difference in differences)
+def _key_to_changes(configs: Sequence[ConfigReport], labels: Labels) -> str:
+    differences = [config.difference for config in configs if config.difference]
+    per_sample = any(difference.basis == "sample" for difference in differences)
     parts = [f"Time is the change from the baseline, per {'sample' if per_sample else 'step'}."]
-    if any(difference["significant"] is False for difference in differences):
+    if any(difference.significant is False for difference in differences):
         parts.append("A change in brackets cannot be told from noise.")
-    if any(difference["significant"] is None for difference in differences):
+    if any(difference.significant is None for difference in differences):
         parts.append("One with ? has too few repeats to tell.")
     if any(labels.has_void(config) for config in configs):
         parts.append("A value with * had no effect.")
-    if any(config["repeats"] > 1 for config in configs):
+    if any(config.repeats > 1 for config in configs):
         parts.append("± is the 95% interval over repeats.")
     return " ".join(parts)
 
 
-def against_baseline(configs: Sequence[Entry], labels: Labels) -> list[Block]:
-    return [Text(f"{labels.long(c)}: {c['difference']['summary']}") for c in configs if c["difference"]]
+def against_baseline(configs: Sequence[ConfigReport], labels: Labels) -> list[Block]:
+    return [Text(f"{labels.long(c)}: {c.difference.summary}") for c in configs if c.difference]
 
 
 def _with_change(value: float | None, change: float | None, scale: float) -> str | Text:
@@ -117,16 +116,16 @@ def _with_change(value: float | None, change: float | None, scale: float) -> str
     return f"({figures.signed(change, scale)}) {figures.number(value, scale)}"
 
 
-def budgets(configs: Sequence[Entry], brief: bool) -> list[Block]:
-    ran = [config for config in in_order(configs) if config["repeats"]]
+def budgets(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
+    ran = [config for config in in_order(configs) if config.repeats]
     if not ran:
         return []
-    scale = ran[0]["step_ms"]
-    causes = [cause for cause in CAUSES if not brief or any(config["budget_ms"][cause] is not None for config in ran)]
+    scale = ran[0].mean_ms
+    causes = [cause for cause in CAUSES if not brief or any(config.budget_ms[cause] is not None for config in ran)]
 
-    def cell(config: Entry, *summed: str) -> str | Text:
-        changes = config["difference"]["delta_ms"] if config["difference"] else {}
-        spent, change = (total({cause: each.get(cause) for cause in summed}) for each in (config["budget_ms"], changes))
+    def cell(config: ConfigReport, *summed: str) -> str | Text:
+        changes = config.difference.delta_ms if config.difference else {}
+        spent, change = (total(each, summed) for each in (config.budget_ms, changes))
         return _with_change(spent, change, scale)
 
     key = "Milliseconds per step. In brackets: the difference from the baseline, where it is 3% of its step or more."
@@ -136,26 +135,28 @@ def budgets(configs: Sequence[Entry], brief: bool) -> list[Block]:
     if len(ran) <= FEW:
         rows: list[list[Cell]] = [[cause_text(cause), *(cell(config, cause) for config in ran)] for cause in causes]
         rows.append([Text("step", "strong"), *(cell(config, *causes) for config in ran)])
-        table = Table(["cause", *(config["id"] for config in ran)], "l" + "r" * len(ran), rows)
+        table = Table(["cause", *(config.id for config in ran)], "l" + "r" * len(ran), rows)
     else:
         shown = [c for c in causes if c == "unexplained" or any(_is_notable(config, c) for config in ran)]
-        rest = [c for c in causes if c not in shown and any(config["budget_ms"][c] is not None for config in ran)]
+        rest = [c for c in causes if c not in shown and any(config.budget_ms[c] is not None for config in ran)]
         groups = [[cause] for cause in shown] + [rest] * bool(rest)
-        rows = [[config["id"], *(cell(config, *group) for group in groups)] for config in ran]
+        rows = [[config.id, *(cell(config, *group) for group in groups)] for config in ran]
         table = Table(["id", *map(cause_text, shown), *["other"] * bool(rest)], "l" + "r" * len(groups), rows)
         key += f" Other: {', '.join(rest)}." if rest else ""
     return [table, Text(f"{key} {_never_measured(ran)}".strip(), "faint")]
 
 
-def _is_notable(config: Entry, cause: str) -> bool:
-    return abs(config["budget_ms"][cause] or 0) >= _NOTABLE * config["step_ms"]
+def _is_notable(config: ConfigReport, cause: str) -> bool:
+    return abs(config.budget_ms[cause] or 0) >= _NOTABLE * config.mean_ms
 
 
-def startup_total(config: Entry) -> float:
-    return total(config["startup_ms"]) or 0
+def startup_total(config: ConfigReport) -> float:
+    return total(config.startup_ms) or 0
 
 
-def most_unlike(configs: Sequence[Entry], most: int, measure: Callable[[Entry], float]) -> list[Entry]:
+def most_unlike(
+    configs: Sequence[ConfigReport], most: int, measure: Callable[[ConfigReport], float]
+) -> list[ConfigReport]:
     """The first config, and those that are furthest from it."""
     if len(configs) <= most:
         return list(configs)
@@ -163,31 +164,31 @@ def most_unlike(configs: Sequence[Entry], most: int, measure: Callable[[Entry], 
     return [first, *sorted(others, key=lambda config: -abs(measure(config) - measure(first)))[: most - 1]]
 
 
-def startup(configs: Sequence[Entry], brief: bool) -> list[Block]:
-    started = [config for config in configs if total(config["startup_ms"])]
+def startup(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
+    started = [config for config in configs if total(config.startup_ms)]
     if not started:
         return []
     first, whole = started[0], startup_total(started[0])
-    text = f"{first['id']}: " * (len(configs) > 1) + first["startup_verdict"]["summary"]
+    text = f"{first.id}: " * (len(configs) > 1) + first.startup_verdict.summary
     shown = most_unlike(started, FEW, startup_total) if brief else started
     if len(shown) < len(started):
         text += " Beside it are the configs whose start-up differs most."
     times = [_startup_parts(config) for config in shown]
     parts = [part for part in times[0] if any(each[part] is not None for each in times)]
 
-    def cell(each: Entry, part: str) -> str | Text:
-        change = None if each[part] is None else each[part] - (times[0][part] or 0)
+    def cell(each: Times, part: str) -> str | Text:
+        change = None if (spent := each[part]) is None else spent - (times[0][part] or 0)
         return _with_change(each[part], change, max(whole, 1000))
 
     if len(shown) <= FEW:
         rows: list[list[Cell]] = [[part, *(cell(each, part) for each in times)] for part in parts]
-        heads = [f"{config['id']} ms" if len(configs) > 1 else "ms" for config in shown]
+        heads = [f"{config.id} ms" if len(configs) > 1 else "ms" for config in shown]
         return [Text(text), Table(["part", *heads], "l" + "r" * len(shown), rows)]
-    rows = [[config["id"], *(cell(each, part) for part in parts)] for config, each in zip(shown, times, strict=True)]
+    rows = [[config.id, *(cell(each, part) for part in parts)] for config, each in zip(shown, times, strict=True)]
     return [Text(text), Table(["id", *(f"{part} ms" for part in parts)], "l" + "r" * len(parts), rows)]
 
 
-def _startup_parts(config: Entry) -> Entry:
-    cuda = config["cuda_startup_ms"] or {}
+def _startup_parts(config: ConfigReport) -> Times:
+    cuda = config.cuda_startup_ms or {}
     stages = {f"of it {stage}": cuda.get(stage) for stage in ("driver", "context", "module_loading", "allocations")}
-    return {**config["startup_ms"], **stages, "total": total(config["startup_ms"])}
+    return {**config.startup_ms, **stages, "total": total(config.startup_ms)}

@@ -1,17 +1,31 @@
 """Puts the sections of a run's report, and of a comparison, in their order."""
 
-from stallscope.schema import CAUSES
+from msgspec.structs import replace
 
-from ..attribution.startup import total
-from ..report.trials import Entry
+from stallscope.schema import CAUSES
+from stallscope.schema.prediction import Prediction, Tuning
+from stallscope.schema.report import Comparison, ConfigReport, Report, Times, total
+
+from .. import wording
 from . import budgets, figures, findings, resources, studies, summary
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels
+from .prediction import of_prediction
+from .tuning import of_tuning
 
 
-def of_report(report: Entry, brief: bool = True) -> Document:
+def of(result: Report | Comparison | Prediction | Tuning) -> Document:
+    """The brief document of any result."""
+    if isinstance(result, Report):
+        return of_report(result)
+    if isinstance(result, Comparison):
+        return of_comparison(result)
+    return of_prediction(result) if isinstance(result, Prediction) else of_tuning(result)
+
+
+def of_report(report: Report, brief: bool = True) -> Document:
     """A brief one is for a terminal or a pull request. The full one has sections that hold only charts."""
-    configs, trials = report["configs"], report["trials"]
+    configs, trials = report.configs, report.trials
     labels, ordered = Labels(configs), budgets.in_order(configs)
     steps = [*_step_sections(report, labels, brief), Section("difference", "From the baseline")]
     lessons = [*studies.sections(report, brief), Section("findings", "Findings", findings.findings(configs, brief))]
@@ -40,78 +54,84 @@ def of_report(report: Entry, brief: bool = True) -> Document:
     return Document(summary.title(report), summary.subtitle(report), summary.summary(report, labels), sections)
 
 
-def _step_sections(report: Entry, labels: Labels, brief: bool) -> list[Section]:
-    configs = report["configs"]
+def of_summary(report: Report) -> Document:
+    """The top of the report, with its tables of configs and budgets."""
+    labels = Labels(report.configs)
+    sections = _step_sections(report, labels, brief=True)
+    return Document(summary.title(report), summary.subtitle(report), summary.summary(report, labels), sections)
+
+
+def _step_sections(report: Report, labels: Labels, brief: bool) -> list[Section]:
+    configs = report.configs
     if len(configs) < 2:
-        return [
-            Section("budget", "Budget", budgets.one_budget(config, brief)) for config in configs if config["repeats"]
-        ]
-    table = budgets.configs_table(configs, labels, report["best"])
+        return [Section("budget", "Budget", budgets.one_budget(config, brief)) for config in configs if config.repeats]
+    table = budgets.configs_table(configs, labels, report.best)
     table += budgets.against_baseline(configs, labels) if len(configs) <= budgets.FEW else []
     sections = [Section("configs", "Configs", table), Section("budget", "Budget", budgets.budgets(configs, brief))]
     return sections if brief else sections[::-1]
 
 
-def of_comparison(comparison: Entry) -> Document:
-    base, new = comparison["base"], comparison["new"]
+def of_comparison(comparison: Comparison) -> Document:
+    base, new = comparison.base, comparison.new
     top: list[Block] = [_outcome(comparison)]
-    if gate := comparison.get("gate"):
-        title = Text("Gate: passed", "good") if gate["passed"] else Text("Gate: failed", "bad")
-        top.append(Card(title, [("", gate["summary"])]))
-    top += [Text(warning, "warning") for warning in comparison["warnings"]]
-    known = {finding["kind"] for finding in base["findings"]}
-    fresh = {**new, "findings": [finding for finding in new["findings"] if finding["kind"] not in known]}
+    if gate := comparison.gate:
+        title = Text("Gate: passed", "good") if gate.passed else Text("Gate: failed", "bad")
+        top.append(Card(title, [("", gate.summary)]))
+    top += [Text(warning, "warning") for warning in comparison.warnings]
+    known = {finding.kind for finding in base.findings}
+    fresh = replace(new, findings=[finding for finding in new.findings if finding.kind not in known])
     sections = [
         Section("sides", "The two runs", [_sides(base, new)]),
-        Section("budget", "Difference by cause", [_by_part(comparison, "cause", "budget_ms", "delta_ms")]),
+        Section(
+            "budget", "Difference by cause", [_by_part("cause", base.budget_ms, new.budget_ms, comparison.delta_ms)]
+        ),
         Section("findings", "Findings that are new", findings.findings([fresh], brief=True)),
     ]
-    if total(base["startup_ms"]) and total(new["startup_ms"]):
+    if total(base.startup_ms) and total(new.startup_ms):
         sections.append(
-            Section("startup", "Start-up", [_by_part(comparison, "part", "startup_ms", "startup_delta_ms")])
+            Section(
+                "startup", "Start-up", [_by_part("part", base.startup_ms, new.startup_ms, comparison.startup_delta_ms)]
+            )
         )
-    subtitle = f"base: {base['path']} ({base['id']}), new: {new['path']} ({new['id']})"
+    subtitle = f"base: {base.path} ({base.id}), new: {new.path} ({new.id})"
     return Document("Comparison", subtitle, top, sections)
 
 
-def _outcome(comparison: Entry) -> Card:
-    slower = comparison["slowdown"] > 0
+def _outcome(comparison: Comparison) -> Card:
+    slower = comparison.slowdown > 0
     title = {
         True: Text("New is slower", "bad") if slower else Text("New is faster", "good"),
         False: Text("No clear difference", "strong"),
         None: Text("Too few repeats to be sure", "strong"),
-    }[comparison["significant"]]
-    lines = [("", comparison["summary"])]
-    if interval := comparison["slowdown_interval"]:
-        lines.append(("Interval", f"{interval[0]:+.1%} to {interval[1]:+.1%} time per {comparison['basis']} (95%)"))
-    for label, key in (("Changed", "changed"), ("No effect", "without_effect")):
-        lines += [(label, figures.assignments(comparison[key]))] if comparison[key] else []
+    }[comparison.significant]
+    lines = [("", comparison.summary)]
+    for label, settings in (("Changed", comparison.changed), ("No effect", comparison.without_effect)):
+        lines += [(label, wording.assignments(settings))] if settings else []
     return Card(title, lines)
 
 
-def _sides(base: Entry, new: Entry) -> Table:
+def _sides(base: ConfigReport, new: ConfigReport) -> Table:
     rows: list[list[Cell]] = [
         [
             name,
-            figures.with_margin(side["step_ms"], side["intervals"]["step_ms"]),
-            figures.number(side["samples_per_s"]),
-            str(side["ranks"]),
-            str(side["repeats"]),
-            summary.verdict_text(side["verdict"]),
+            figures.with_margin(side.step_ms, side.intervals.step_ms),
+            figures.number(side.samples_per_s),
+            str(side.ranks),
+            str(side.repeats),
+            summary.verdict_text(side.verdict),
         ]
         for name, side in (("base", base), ("new", new))
     ]
     return Table(["run", "step ms", "samples/s", "ranks", "repeats", "verdict"], "lrrrrl", rows)
 
 
-def _by_part(comparison: Entry, head: str, times: str, changes: str) -> Table:
-    base, new, delta = comparison["base"][times], comparison["new"][times], comparison[changes]
+def _by_part(head: str, base: Times, new: Times, delta: Times) -> Table:
     scale = total(base)
 
     def row(name: Cell, before: float | None, after: float | None, change: float | None) -> list[Cell]:
         return [name, figures.number(before, scale), figures.number(after, scale), figures.signed(change, scale)]
 
-    parts = sorted((part for part in delta if delta[part] is not None), key=lambda part: -abs(delta[part]))
+    parts = sorted((part for part in delta if delta[part] is not None), key=lambda part: -abs(delta[part] or 0))
     rows = [row(budgets.cause_text(p) if p in CAUSES else p, base.get(p), new.get(p), delta[p]) for p in parts]
     rows.append(row(Text("total", "strong"), scale, total(new), total(delta)))
     return Table([head, "base ms", "new ms", "difference"], "lrrr", rows)

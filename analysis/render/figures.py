@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from stallscope.schema import Settings
-from stallscope.settings import as_text
+from stallscope.schema.report import Difference
+from stallscope.schema.studies import LinkRow, SettingEffect
 
 from .. import wording
-from ..report.trials import Entry
 from .blocks import NOT_MEASURED, Text
 
 _MOST_LISTED = 8
@@ -46,22 +45,14 @@ def listed(names: Sequence[str], most: int = _MOST_LISTED) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def value_text(value: Any) -> str:
-    return "unset" if value is None else as_text(value) or '""'
-
-
-def assignments(settings: Settings) -> str:
-    return ", ".join(f"{key}={value_text(value)}" for key, value in settings.items())
-
-
-def change(difference: Entry | None) -> str | Text:
+def change(difference: Difference | SettingEffect | LinkRow | None) -> str | Text:
     """`+12%` where the repeats bear it out, `(+12%)` where it may be noise, and `+12%?` with no repeats."""
-    if difference is None:
+    if difference is None or difference.slowdown is None:
         return ""
-    amount = f"{difference['slowdown']:+z.0%}"
-    if difference["significant"]:
-        return Text(amount, "bad" if difference["slowdown"] > 0 else "good")
-    return Text(f"{amount}?" if difference["significant"] is None else f"({amount})", "faint")
+    amount = f"{difference.slowdown:+z.0%}"
+    if difference.significant:
+        return Text(amount, "bad" if difference.slowdown > 0 else "good")
+    return Text(f"{amount}?" if difference.significant is None else f"({amount})", "faint")
 
 
 def fact(key: str, value: Any) -> str:

@@ -4,8 +4,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
+from stallscope.schema.records import Failure
+from stallscope.schema.report import ConfigReport, Finding, Report, TrialReport
+
 from .. import wording
-from ..report.trials import Entry
+from ..findings import weight
 from . import figures
 from .blocks import Block, Card, Table, Text
 
@@ -13,58 +16,58 @@ _LOG_LINES = 12
 _MOST_CARDS = 6
 _MOST_NOTES = 12
 _ACRONYMS = ("cpu", "gpu", "cuda", "nccl", "ddp", "h2d")
+_UNRECORDED = Failure(kind="failed", rank=None, host=None, message="No reason was recorded.", log_tail="")
 
 
-def advice(finding: Entry) -> list[tuple[str, str]]:
-    lines = [("Next", finding["next_step"])]
-    if settings := finding["settings"]:
-        words = (word for key, value in settings.items() for word in ("--set", f"{key}={figures.value_text(value)}"))
+def advice(finding: Finding) -> list[tuple[str, str]]:
+    lines = [("Next", finding.next_step)]
+    if settings := finding.settings:
+        words = (word for key, value in settings.items() for word in ("--set", f"{key}={wording.value_text(value)}"))
         lines.append(("Try", shlex.join(words)))
-    if gain := finding.get("predicted_gain_ms"):
+    if gain := finding.predicted_gain_ms:
         lines.append(("Gain", f"about {wording.ms(gain)} a step, predicted, if all of this were gone"))
     return lines
 
 
-def findings(configs: Sequence[Entry], brief: bool) -> list[Block]:
+def findings(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
     """Those behind the baseline's verdict come first. Any other is shown for the config with most to gain."""
-    groups: dict[str, list[tuple[Entry, Entry]]] = defaultdict(list)
+    groups: dict[str, list[tuple[ConfigReport, Finding]]] = defaultdict(list)
     for config in configs:
-        for finding in config["findings"]:
-            if finding["kind"] != "setting_without_effect":
-                groups[finding["kind"]].append((config, finding))
+        for finding in config.findings:
+            if finding.kind != "setting_without_effect":
+                groups[finding.kind].append((config, finding))
 
-    def weight(pair: tuple[Entry, Entry]) -> tuple[bool, bool, float, float]:
+    def order(pair: tuple[ConfigReport, Finding]) -> tuple[bool, bool, float, float]:
         config, finding = pair
-        behind_verdict = config is configs[0] and finding["cause"] and finding["cause"] == config["verdict"]["cause"]
-        gain = finding.get("predicted_gain_ms")
-        return not behind_verdict, gain is None, -(gain or 0), -(finding["at_stake_ms"] or 0)
+        behind_verdict = config is configs[0] and finding.cause and finding.cause == config.verdict.cause
+        return not behind_verdict, *weight(finding)
 
-    ranked = sorted((sorted(group, key=weight) for group in groups.values()), key=lambda group: weight(group[0]))
-    timed = [group for group in ranked if group[0][1]["at_stake_ms"]]
+    ranked = sorted((sorted(group, key=order) for group in groups.values()), key=lambda group: order(group[0]))
+    timed = [group for group in ranked if group[0][1].at_stake_ms]
     left_out = timed[_MOST_CARDS:] if brief else []
     blocks: list[Block] = [_card(group, len(configs) > 1) for group in ranked if group not in left_out]
     if left_out:
-        kinds = ", ".join(group[0][1]["kind"] for group in left_out)
+        kinds = ", ".join(group[0][1].kind for group in left_out)
         blocks.append(Text(f"Also, in the HTML and JSON reports: {kinds}.", "faint"))
     return blocks
 
 
-def _card(group: list[tuple[Entry, Entry]], name_configs: bool) -> Card:
+def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool) -> Card:
     config, finding = group[0]
     aside = []
-    if finding["at_stake_ms"] and config["step_ms"]:
-        share = finding["at_stake_ms"] / config["step_ms"]
-        aside.append(f"{wording.ms(finding['at_stake_ms'])} a step at stake ({share:.0%}), in {finding['cause']}")
-    aside += [f"rank {finding['rank']}"] if finding["rank"] is not None else []
-    aside += [f"on {finding['host']}"] if finding["host"] else []
-    lines = [("", finding["summary"])]
-    if evidence := figures.facts(finding["evidence"]):
+    if finding.at_stake_ms and config.step_ms:
+        share = finding.at_stake_ms / config.step_ms
+        aside.append(f"{wording.ms(finding.at_stake_ms)} a step at stake ({share:.0%}), in {finding.cause}")
+    aside += [f"rank {finding.rank}"] if finding.rank is not None else []
+    aside += [f"on {finding.host}"] if finding.host else []
+    lines = [("", finding.summary)]
+    if evidence := figures.facts(finding.evidence):
         lines.append(("Evidence", evidence))
     lines += advice(finding)
     if name_configs:
-        others = sorted({other["id"] for other, _ in group} - {config["id"]})
-        lines.append(("Config", config["id"] + (f"; also in {figures.listed(others)}" if others else "")))
-    return Card(Text(_title(finding["kind"]), "strong", finding["cause"]), lines, ", ".join(aside))
+        others = sorted({other.id for other, _ in group} - {config.id})
+        lines.append(("Config", config.id + (f"; also in {figures.listed(others)}" if others else "")))
+    return Card(Text(_title(finding.kind), "strong", finding.cause), lines, ", ".join(aside))
 
 
 def _title(kind: str) -> str:
@@ -72,15 +75,15 @@ def _title(kind: str) -> str:
     return words[0].upper() + words[1:]
 
 
-def effects_of_settings(configs: Sequence[Entry], brief: bool) -> list[Block]:
+def effects_of_settings(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
     """What was asked beside what took effect. A brief report shows only where the two differ."""
     outcomes: dict[tuple[str, str, str, bool, str], list[str]] = defaultdict(list)
     for config in configs:
-        for key, effect in config["effective"].items():
-            asked = figures.value_text(config["settings"].get(key, effect["value"]))
-            got = figures.value_text(effect["value"])
+        for key, effect in config.effective.items():
+            asked = wording.value_text(config.settings.get(key, effect["value"]))
+            got = wording.value_text(effect["value"])
             if not brief or not effect["applied"] or (got != asked and effect["note"]):
-                outcomes[key, asked, got, effect["applied"], effect["note"] or ""].append(config["id"])
+                outcomes[key, asked, got, effect["applied"], effect["note"] or ""].append(config.id)
     rows: list[list] = [
         [f"{key}={asked}", got if applied else Text("no effect", "warning"), note, figures.listed(ids, 3)]
         for (key, asked, got, applied, note), ids in sorted(outcomes.items(), key=lambda item: (item[0][3], item[0][0]))
@@ -88,40 +91,38 @@ def effects_of_settings(configs: Sequence[Entry], brief: bool) -> list[Block]:
     return [Table(["asked", "effective", "note", "configs"], "wwww", rows)] if rows else []
 
 
-def failures(trials: Sequence[Entry], brief: bool) -> list[Block]:
+def failures(trials: Sequence[TrialReport], brief: bool) -> list[Block]:
     """Trials that failed in the same way share one log."""
-    groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[TrialReport]] = defaultdict(list)
     for trial in trials:
-        if trial["status"] != "ok":
-            failure = trial["failure"] or {}
-            alike = failure.get("message", "") if brief else trial["config"] + failure.get("message", "")
-            groups[failure.get("kind", "failed"), alike].append(trial)
+        if trial.status != "ok":
+            failure = trial.failure or _UNRECORDED
+            groups[failure["kind"], failure["message"] if brief else trial.config + failure["message"]].append(trial)
     shown = list(groups.values())[: _MOST_CARDS if brief else None]
     blocks: list[Block] = [_failure(group, brief) for group in shown]
-    if rest := [trial["id"] for group in list(groups.values())[len(shown) :] for trial in group]:
+    if rest := [trial.id for group in list(groups.values())[len(shown) :] for trial in group]:
         blocks.append(Text(f"Also failed, with logs in the HTML and JSON reports: {figures.listed(rest)}.", "faint"))
     return blocks
 
 
-def _failure(group: list[Entry], brief: bool) -> Card:
-    first, failure = group[0], group[0]["failure"] or {}
+def _failure(group: list[TrialReport], brief: bool) -> Card:
+    first, failure = group[0], group[0].failure or _UNRECORDED
     where = [f"rank {failure['rank']}"] if failure.get("rank") is not None else []
     where += [f"on {failure['host']}"] if failure.get("host") else []
-    lines = [("", failure.get("message") or "No reason was recorded.")]
-    lines += [("Settings", figures.assignments(first["settings"]))] if first["settings"] else []
-    lines += [("Likewise", figures.listed([trial["id"] for trial in group[1:]]))] if group[1:] else []
+    lines = [("", failure["message"])]
+    lines += [("Settings", wording.assignments(first.settings))] if first.settings else []
+    lines += [("Likewise", figures.listed([trial.id for trial in group[1:]]))] if group[1:] else []
     log = (failure.get("log_tail") or "").rstrip().splitlines()[-_LOG_LINES if brief else 0 :]
-    return Card(Text(f"{first['id']}: {failure.get('kind', 'failed')}", "bad"), lines, " ".join(where), "\n".join(log))
+    return Card(Text(f"{first.id}: {failure['kind']}", "bad"), lines, " ".join(where), "\n".join(log))
 
 
-def notes(report: Entry, brief: bool) -> list[Block]:
+def notes(report: Report, brief: bool) -> list[Block]:
     seen_in: dict[str, list[str]] = defaultdict(list)
-    for trial in report["trials"]:
-        for note in trial["notes"]:
-            seen_in[note].append(trial["id"])
-    texts = list(report["notes"]) + [
-        note if len(ids) == len(report["trials"]) else f"{figures.listed(ids, 4)}: {note}"
-        for note, ids in seen_in.items()
+    for trial in report.trials:
+        for note in trial.notes:
+            seen_in[note].append(trial.id)
+    texts = list(report.notes) + [
+        note if len(ids) == len(report.trials) else f"{figures.listed(ids, 4)}: {note}" for note, ids in seen_in.items()
     ]
     if brief and len(texts) > _MOST_NOTES:
         texts[_MOST_NOTES:] = [f"{len(texts) - _MOST_NOTES} more notes are in the HTML and JSON reports."]

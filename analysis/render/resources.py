@@ -2,9 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+
+from stallscope.schema.gpu_report import Calls, GpuSummary
+from stallscope.schema.report import ConfigReport, Memory, TrialReport
 
 from .. import wording
-from ..report.trials import Entry
 from . import figures
 from .blocks import NOT_MEASURED, Block, Cell, Table, Text
 from .budgets import FEW
@@ -24,29 +29,33 @@ _ACTIVITY = {
     "exposed_copies": "copying, not hidden",
     "idle": "idle",
 }
-_TALLIES = {"kernels": "kernels", "allocations": "driver allocations", "module_loads": "module loads"}
 
 
-def memory(configs: Sequence[Entry]) -> list[Block]:
-    measured = [config for config in configs if any((config["memory"] or {}).values())]
-    rows: list[list[Cell]] = [[c["id"], *(figures.size(c["memory"].get(key)) for key in MEMORY)] for c in measured]
+def peaks(config: ConfigReport) -> dict[str, float | None]:
+    """Peak bytes, by the keys of MEMORY."""
+    return asdict(config.memory or Memory())
+
+
+def memory(configs: Sequence[ConfigReport]) -> list[Block]:
+    measured = [config for config in configs if any(peaks(config).values())]
+    rows: list[list[Cell]] = [[c.id, *(figures.size(peaks(c)[key]) for key in MEMORY)] for c in measured]
     key = Text("Peaks on the fullest node and GPU. PSS covers the ranks and their loader workers.", "faint")
     return [Table(["id", *MEMORY.values()], "l" + "r" * len(MEMORY), rows), key] if rows else []
 
 
-def traffic(configs: Sequence[Entry]) -> list[Block]:
+def traffic(configs: Sequence[ConfigReport]) -> list[Block]:
     rows: list[list[Cell]] = [
         [
-            config["id"],
-            network["backend"] or NOT_MEASURED,
-            f"{network['collectives_per_step']:.3g}",
-            figures.size(network["payload_bytes_per_step"]),
-            figures.number(network["exposed_ms"], config["step_ms"]),
-            figures.number(network["transfer_ms"], config["step_ms"]),
-            wording.rate(network["bus_bits_per_s"]) if network["bus_bits_per_s"] else NOT_MEASURED,
+            config.id,
+            network.backend or NOT_MEASURED,
+            f"{network.collectives_per_step:.3g}",
+            figures.size(network.payload_bytes_per_step),
+            figures.number(network.exposed_ms, config.step_ms),
+            figures.number(network.transfer_ms, config.step_ms),
+            wording.rate(network.bus_bits_per_s) if network.bus_bits_per_s else NOT_MEASURED,
         ]
         for config in configs
-        if (network := config["network"])
+        if (network := config.network)
     ]
     heads: list[str | Text] = ["id", "backend", "collectives", "payload", "in them, ms", "transfer ms", "bus bandwidth"]
     key = Text(
@@ -55,64 +64,61 @@ def traffic(configs: Sequence[Entry]) -> list[Block]:
     return [Table(heads, "llrrrrr", rows), key] if rows else []
 
 
-def gpus(configs: Sequence[Entry], brief: bool) -> list[Block]:
+def gpus(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
     """What --profile recorded sees inside the phases, so it is shown beside what the events saw."""
-    columns = [(config["id"], config["gpu"]) for config in configs if config.get("gpu")]
-    profiled = [(f"{c['id']} profiled", c["profile"]["gpu"]) for c in configs if (c.get("profile") or {}).get("gpu")]
+    columns = [(config.id, config.gpu) for config in configs if config.gpu]
+    profiled = [(f"{c.id} profiled", c.profile.gpu) for c in configs if c.profile and c.profile.gpu]
     if not (columns := columns[: FEW - bool(profiled) if brief else None] + profiled[: 1 if brief else None]):
         return []
     lines = [_gpu_lines(gpu) for _, gpu in columns]
     labels = list(dict.fromkeys(label for each in lines for label in each))
     rows: list[list[Cell]] = [[label, *(each.get(label, NOT_MEASURED) for each in lines)] for label in labels]
-    names = ", ".join(dict.fromkeys(gpu["name"] for _, gpu in columns if gpu["name"])) or "GPU"
-    per = "Over the whole trace" if columns[0][1]["per"] == "trace" else "Per step"
-    transports = sorted({transport for _, gpu in columns for transport in gpu["transports"]})
+    names = ", ".join(dict.fromkeys(gpu.name for _, gpu in columns if gpu.name)) or "GPU"
+    per = "Over the whole trace" if columns[0][1].per == "trace" else "Per step"
+    transports = sorted({transport for _, gpu in columns for transport in gpu.transports})
     text = f"{names}. {per}, as the mean over ranks." + (f" NCCL used {', '.join(transports)}." if transports else "")
     heads: list[str | Text] = ["on the GPU", *(name for name, _ in columns)]
     return [Text(text), Table(heads, "l" + "r" * len(columns), rows)] if rows else []
 
 
-def _gpu_lines(gpu: Entry) -> dict[str, str]:
+def _gpu_lines(gpu: GpuSummary) -> dict[str, str]:
     lines = {
-        label: wording.ms(spent)
-        for key, label in _ACTIVITY.items()
-        if (spent := gpu["activity_ms"].get(key)) is not None
+        label: wording.ms(spent) for key, label in _ACTIVITY.items() if (spent := gpu.activity_ms.get(key)) is not None
     }
-    lines |= {label: _tally(gpu[key]) for key, label in _TALLIES.items() if gpu[key]}
-    for kind, copies in gpu["copies"].items():
-        speed = f", {copies['gb_per_s']:.1f} GB/s" if copies["gb_per_s"] else ""
-        lines[f"copies, {kind}"] = (
-            _tally(copies) + (f", {wording.size(copies['bytes'])}" if copies["bytes"] else "") + speed
-        )
-    lines |= {f"syncs, {kind}": _tally(syncs) for kind, syncs in gpu["syncs"].items()}
-    sizes = {"context_bytes": "context", "reserved_bytes": "reserved", "memory_bytes": "capacity"}
-    return lines | {f"memory, {label}": wording.size(gpu[key]) for key, label in sizes.items() if gpu[key]}
+    tallies = {"kernels": gpu.kernels, "driver allocations": gpu.allocations, "module loads": gpu.module_loads}
+    lines |= {label: _tally(calls) for label, calls in tallies.items() if calls}
+    for kind, copies in gpu.copies.items():
+        speed = f", {copies.gb_per_s:.1f} GB/s" if copies.gb_per_s else ""
+        lines[f"copies, {kind}"] = _tally(copies) + (f", {wording.size(copies.bytes)}" if copies.bytes else "") + speed
+    lines |= {f"syncs, {kind}": _tally(syncs) for kind, syncs in gpu.syncs.items()}
+    sizes = {"context": gpu.context_bytes, "reserved": gpu.reserved_bytes, "capacity": gpu.memory_bytes}
+    return lines | {f"memory, {label}": wording.size(size) for label, size in sizes.items() if size}
 
 
-def _tally(tally: Entry) -> str:
-    count = f"{tally['count']:,.0f}" if tally["count"] >= 100 else f"{tally['count']:.3g}"
-    return count if tally["time_ms"] is None else f"{count} in {wording.ms(tally['time_ms'])}"
+def _tally(tally: Calls) -> str:
+    count = f"{tally.count:,.0f}" if tally.count >= 100 else f"{tally.count:.3g}"
+    return count if tally.time_ms is None else f"{count} in {wording.ms(tally.time_ms)}"
 
 
-def profiled(configs: Sequence[Entry]) -> list[Block]:
+def profiled(configs: Sequence[ConfigReport]) -> list[Block]:
     rows: list[list[Cell]] = [
         [
-            config["id"],
-            figures.number(profile["step_ms"]),
+            config.id,
+            figures.number(profile.step_ms),
             ", ".join(
-                f"{cause} {figures.number(spent, profile['step_ms'])}"
-                for cause, spent in profile["budget_ms"].items()
-                if (spent or 0) >= 0.005 * profile["step_ms"]
+                f"{cause} {figures.number(spent, profile.step_ms)}"
+                for cause, spent in profile.budget_ms.items()
+                if (spent or 0) >= 0.005 * profile.step_ms
             ),
         ]
         for config in configs
-        if (profile := config.get("profile"))
+        if (profile := config.profile)
     ]
     key = Text("The steps that ran under torch.profiler, which slows them.", "faint")
     return [Table(["id", "step ms", "budget ms"], "lrw", rows), key] if rows else []
 
 
-def _known(write: Callable[[Entry], str], *keys: str) -> Callable[[Entry], str | Text]:
+def _known(write: Callable[[dict[str, Any]], str], *keys: str) -> Callable[[dict[str, Any]], str | Text]:
     return lambda machine: write(machine) if all(machine.get(key) for key in keys) else NOT_MEASURED
 
 
@@ -131,12 +137,12 @@ _MACHINE = {
 }
 
 
-def hardware(trials: Sequence[Entry]) -> list[Block]:
+def hardware(trials: Sequence[TrialReport]) -> list[Block]:
     """Hosts that are alike share a row."""
     alike = defaultdict(list)
-    for host, machine in {machine["host"]: machine for trial in trials for machine in trial["machines"]}.items():
+    for host, machine in {machine["host"]: machine for trial in trials for machine in trial.machines}.items():
         alike[tuple(read(machine) for read in _MACHINE.values())].append(str(host))
     rows: list[list[Cell]] = [[figures.listed(hosts, 3), *cells] for cells, hosts in alike.items()]
     blocks: list[Block] = [Table(["hosts", *_MACHINE], "wwlrrrw", rows)] if rows else []
-    versions = dict.fromkeys(f"{name} {version}" for trial in trials for name, version in trial["versions"].items())
+    versions = dict.fromkeys(f"{name} {version}" for trial in trials for name, version in trial.versions.items())
     return blocks + ([Text(", ".join(versions), "faint")] if versions else [])

@@ -1,16 +1,15 @@
-"""A report as CSV: a row for each config. A comparison has a row for each cause."""
+"""Results as CSV: a row for each config of a report, for each cause of a comparison, and one for a prediction."""
 
-import csv
-import io
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from stallscope.schema import CAUSES
+import pandas as pd
+
+from stallscope.schema.prediction import Prediction
+from stallscope.schema.report import Comparison, Report
 from stallscope.settings import as_text
 
-from ..report.rows import config_rows
-from ..report.trials import Entry
+from ..report import frames
 from .blocks import printable
 from .strict_json import plain
 
@@ -18,31 +17,38 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\n]")  # noqa: RUF001 (spreads
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
-def of_report(report: Entry) -> str:
-    return written(config_rows(plain(report)))
+def render(result: Report | Comparison | Prediction) -> str:
+    """Measures are rounded as in JSON, and settings are written as they were given."""
+    if isinstance(result, Report):
+        frame = frames.configs(result, settings_type=object).astype({"ranks": "Int64", "verdict_rank": "Int64"})
+    else:
+        frame = _causes(result) if isinstance(result, Comparison) else _prediction(result)
+    measures = frame.select_dtypes(float).columns
+    frame[measures] = frame[measures].map(plain)
+    cells = frame.astype(object).map(_cell).rename(columns=_cell)
+    return cells.to_csv(index=False, lineterminator="\n")
 
 
-def of_comparison(comparison: Entry) -> str:
-    compared = plain(comparison)
-    base, new = compared["base"], compared["new"]
-    rows = [(cause, base["budget_ms"][cause], new["budget_ms"][cause], compared["delta_ms"][cause]) for cause in CAUSES]
-    rows.append(("step", base["step_ms"], new["step_ms"], plain(new["step_ms"] - base["step_ms"])))
-    return written([dict(zip(("cause", "base_ms", "new_ms", "delta_ms"), row, strict=True)) for row in rows])
+def _causes(found: Comparison) -> pd.DataFrame:
+    columns = {"base_ms": found.base.budget_ms, "new_ms": found.new.budget_ms, "delta_ms": found.delta_ms}
+    frame = pd.DataFrame(columns, dtype=float)
+    frame.loc["step"] = frame.sum()
+    return frame.rename_axis("cause").reset_index()
 
 
-def written(rows: Sequence[Entry]) -> str:
-    heads = list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    lines: list[list[Any]] = [heads, *([row.get(head) for head in heads] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in line] for line in lines)
-    return text.getvalue()
+def _prediction(found: Prediction) -> pd.DataFrame:
+    times = ("recorded_ms", "step_ms", "low_ms", "high_ms", "gain_ms", "samples_per_s")
+    row = {"config": found.config, **found.settings, "without": " ".join(found.without)}
+    row |= {key: getattr(found, key) for key in times}
+    row["next_bottleneck"] = found.next_bottleneck.cause if found.next_bottleneck else None
+    return pd.DataFrame([row]).assign(
+        replay_error=found.replay.error, extrapolated=found.extrapolated, declined=found.declined
+    )
 
 
 def _cell(value: Any) -> Any:
     """Empty is not measured. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if isinstance(value, bool):
-        return as_text(value)
     if not isinstance(value, str):
-        return value
+        return "" if pd.isna(value) else as_text(value) if isinstance(value, bool) else str(value)
     text = printable(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

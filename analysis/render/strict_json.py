@@ -4,15 +4,16 @@ import json
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from ..report.trials import Entry
+from ..report.plain import to_builtins
 
 _VERBATIM = ("settings", "effective", "changed", "without_effect", "args")  # the user's numbers are not rounded
 
 
-def render(report: Entry) -> str:
-    return json.dumps(plain(report), indent=1, allow_nan=False) + "\n"
+def render(result: msgspec.Struct) -> str:
+    return json.dumps(plain(to_builtins(result)), indent=1, allow_nan=False) + "\n"
 
 
 def plain(value: Any, rounding: bool = True) -> Any:
@@ -27,7 +28,7 @@ def plain(value: Any, rounding: bool = True) -> Any:
     return [plain(each, rounding) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _adding_up(entry: Entry) -> Entry:
+def _adding_up(entry: dict[str, Any]) -> dict[str, Any]:
     """`unexplained` is the remainder, so it also takes up the rounding."""
     step = entry.get("step_ms")
     if isinstance(step, float):
@@ -37,7 +38,7 @@ def _adding_up(entry: Entry) -> Entry:
     return entry
 
 
-def _settle(causes: Entry | None, whole: float) -> None:
+def _settle(causes: dict[str, Any] | None, whole: float) -> None:
     if causes and isinstance(causes.get("unexplained"), float):
         left = whole - sum(spent or 0 for spent in causes.values())
         if abs(left) < 1e-3:

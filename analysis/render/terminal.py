@@ -6,8 +6,9 @@ import rich.text
 from rich.cells import cell_len
 from rich.console import Console
 
+from stallscope.schema.causes import COLOURS
+
 from .blocks import Bar, Block, Card, Cell, Document, Table, Text, as_text, printable
-from .palette import COLOURS
 
 PIPED_WIDTH = 100
 _STYLES = {"plain": "", "strong": "bold", "faint": "dim", "good": "bold green", "bad": "bold red", "warning": "yellow"}

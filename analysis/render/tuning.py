@@ -2,10 +2,11 @@
 
 import os
 
-from stallscope.analysis import wording
-from stallscope.analysis.render import figures
-from stallscope.analysis.render.blocks import Block, Card, Cell, Document, Section, Table, Text
-from stallscope.analysis.report.trials import Entry
+from stallscope.schema.prediction import Edit, TriedChange, Tuning
+
+from .. import wording
+from . import figures
+from .blocks import Block, Card, Cell, Document, Section, Table, Text
 
 _TITLES = {
     "improved": Text("Faster", "good"),
@@ -14,75 +15,74 @@ _TITLES = {
 }
 
 
-def of_tuning(tuning: Entry) -> Document:
-    improved = tuning["outcome"] == "improved"
-    changes: list[Block] = [*map(_edit, tuning["edits"]), *(Text(text, "warning") for text in tuning["consequences"])]
+def of_tuning(tuning: Tuning) -> Document:
+    improved = tuning.outcome == "improved"
+    changes: list[Block] = [*map(_edit, tuning.edits), *(Text(text, "warning") for text in tuning.consequences)]
     sections = [
         Section("edits", "What to change", changes),
-        Section("tried", "Tried, once each", [_tried(tuning["tried"])]),
+        Section("tried", "Tried, once each", [_tried(tuning.tried)]),
         Section("rules", "Rules of thumb, on the baseline", [_rules(tuning)]),
         Section("hardware", "What would help further" if improved else "What would help", [_hardware(tuning)]),
-        Section("notes", "Notes", [Text(note) for note in tuning["notes"]]),
+        Section("notes", "Notes", [Text(note) for note in tuning.notes]),
     ]
-    subtitle = f"{wording.counted(tuning['trials'], 'trial')} in {tuning['seconds']:.0f} s, stored in {tuning['run']}"
+    subtitle = f"{wording.counted(tuning.trials, 'trial')} in {tuning.seconds:.0f} s, stored in {tuning.run}"
     return Document("Tuning", subtitle, [_outcome(tuning)], sections)
 
 
-def _outcome(tuning: Entry) -> Card:
-    lines = [("", tuning["summary"])]
-    if (proof := tuning["confirmation"]) and proof["steps_ms"]:
-        base, new = (", ".join(map(wording.ms, proof[side])) for side in ("baseline_steps_ms", "steps_ms"))
+def _outcome(tuning: Tuning) -> Card:
+    lines = [("", tuning.summary)]
+    if (proof := tuning.confirmation) and proof.steps_ms:
+        base, new = (", ".join(map(wording.ms, side)) for side in (proof.baseline_steps_ms, proof.steps_ms))
         lines.append(("Proof", f"fresh, interleaved trials: {new}, against {base}"))
-        if proof["predicted_gain"] is not None:
-            lines.append(("Model", f"predicted a gain of {proof['predicted_gain']:z.0%} from the baseline alone"))
-    return Card(_TITLES[tuning["outcome"]], [*lines, ("Baseline", tuning["verdict"]["summary"])])
+        if proof.predicted_gain is not None:
+            lines.append(("Model", f"predicted a gain of {proof.predicted_gain:z.0%} from the baseline alone"))
+    return Card(_TITLES[tuning.outcome], [*lines, ("Baseline", tuning.verdict.summary)])
 
 
-def _edit(edit: Entry) -> Card:
-    file = edit["file"] and edit["file"].removeprefix(os.getcwd() + os.sep)
-    sides = (("-", edit["old"]), ("+", edit["new"]))
+def _edit(edit: Edit) -> Card:
+    file = edit.file and edit.file.removeprefix(os.getcwd() + os.sep)
+    sides = (("-", edit.old), ("+", edit.new))
     lines = [f"{sign} {line}" for sign, text in sides if text for line in text.split("\n")]
-    title = Text(f"{file}:{edit['line']}" if file else "In the script or its launch", "strong")
-    return Card(title, [("", edit["summary"])], log="\n".join(lines))
+    title = Text(f"{file}:{edit.line}" if file else "In the script or its launch", "strong")
+    return Card(title, [("", edit.summary)], log="\n".join(lines))
 
 
-def _against(step_ms: float | None, baseline_ms: float) -> Cell:
-    return "" if step_ms is None else f"{step_ms / baseline_ms - 1:+z.0%}"
+def _against(step_ms: float | None, baseline_ms: float | None) -> Cell:
+    return "" if step_ms is None or baseline_ms is None else f"{step_ms / baseline_ms - 1:+z.0%}"
 
 
-def _tried(tried: list[Entry]) -> Table:
+def _tried(tried: list[TriedChange]) -> Table:
     rows: list[list[Cell]] = [
         [
-            figures.assignments(each["settings"]) or "baseline",
-            figures.number(each["predicted_ms"]) if each["settings"] else "",
-            figures.number(each["step_ms"]),
-            _against(each["step_ms"], tried[0]["step_ms"]) if each["settings"] else "",
-            figures.size(each["memory_bytes"]),
-            Text(each["status"], "bad") if each["status"] != "ok" else each["reason"] if each["settings"] else "",
+            wording.assignments(each.settings) or "baseline",
+            figures.number(each.predicted_ms) if each.settings else "",
+            figures.number(each.step_ms),
+            _against(each.step_ms, tried[0].step_ms) if each.settings else "",
+            figures.size(each.memory_bytes),
+            Text(each.status, "bad") if each.status != "ok" else each.reason if each.settings else "",
         ]
         for each in tried
     ]
     return Table(["change", "predicted ms", "measured ms", "step", "memory", "why"], "wrrrrw", rows)
 
 
-def _rules(tuning: Entry) -> Table:
+def _rules(tuning: Tuning) -> Table:
     rows: list[list[Cell]] = [
         [
-            rule["rule"],
-            figures.assignments(rule["settings"]),
-            figures.number(rule["predicted_ms"]),
-            figures.number(rule["step_ms"]),
-            _against(rule["step_ms"], tuning["tried"][0]["step_ms"]),
-            rule["note"] or "",
+            rule.rule,
+            wording.assignments(rule.settings),
+            figures.number(rule.predicted_ms),
+            figures.number(rule.step_ms),
+            _against(rule.step_ms, tuning.tried[0].step_ms),
+            rule.note or "",
         ]
-        for rule in tuning["rules_of_thumb"]
+        for rule in tuning.rules_of_thumb
     ]
     return Table(["rule", "here", "predicted ms", "measured ms", "step", ""], "llrrrw", rows)
 
 
-def _hardware(tuning: Entry) -> Table:
+def _hardware(tuning: Tuning) -> Table:
     rows: list[list[Cell]] = [
-        [each["hardware"], Text(each["cause"], cause=each["cause"]), figures.number(each["gain_ms"])]
-        for each in tuning["hardware"]
+        [each.hardware, Text(each.cause, cause=each.cause), figures.number(each.gain_ms)] for each in tuning.hardware
     ]
     return Table(["hardware", "against", "most ms to gain"], "wlr", rows)

@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+from msgspec.structs import asdict
 
 from stallscope.errors import InputError
-from stallscope.schema import CAUSES, FORMAT
+from stallscope.schema import FORMAT
+from stallscope.schema.report import ComparedConfig, Comparison, TrialReport
 
 from ..attribution.budget import budget_of
-from ..comparison import statistics
-from ..comparison.difference import basis, change_between, costs, difference
+from ..comparison.difference import change_between, difference
+from ..comparison.repeats import Repeats, repeats_among
 from ..data.trial import load_run
-from .configs import config_entry, usable
-from .trials import Entry, trial_entry
+from .configs import config_report
+from .trials import trial_report
 
-Reader = Callable[[Entry], Iterable[object]]
+Reader = Callable[[TrialReport], Iterable[object]]
 _HARDWARE = {
     "cpu_model": "CPU",
     "logical_cores": "number of cores",
@@ -26,45 +27,28 @@ _HARDWARE = {
 
 
 class Side(NamedTuple):
-    config: Entry
-    trials: list[Entry]
+    config: ComparedConfig
+    trials: list[TrialReport]
     source: str
     warnings: list[str]
 
 
 def compare_runs(
     base: Path | str, new: Path | str, base_config: str | None = None, new_config: str | None = None
-) -> Entry:
+) -> Comparison:
     """Without a config's id, a run stands for its baseline."""
     before, after = _side(Path(base), base_config, "--base-config"), _side(Path(new), new_config, "--new-config")
-    return {
-        "format": FORMAT,
-        **judged(before.config, after.config, before.trials, after.trials),
-        "base": {"path": str(base), **before.config},
-        "new": {"path": str(new), **after.config},
-        "warnings": [*before.warnings, *after.warnings, *_unlike(before, after)],
-    }
-
-
-def judged(base: Entry, new: Entry, base_trials: list[Entry], new_trials: list[Entry]) -> Entry:
-    """The difference between two configs. It is significant if the steps show it, or else if the causes do."""
-    change = change_between(base, new, base_trials, new_trials)
-    (significant,) = statistics.significant([change])
-    per = basis(base, new)
-    if significant is False and statistics.shifted_by_cause(_causes(base_trials, per), _causes(new_trials, per)):
-        entry = difference(base, new, change, True)
-        return entry | {"summary": entry["summary"] + " The steps are noisy, but the change by cause is steady."}
-    return difference(base, new, change, significant)
-
-
-def _causes(trials: list[Entry], per: str) -> np.ndarray:
-    shares = [[(trial["budget_ms"][cause] or 0) / trial["step_ms"] for cause in CAUSES] for trial in trials]
-    return np.array(shares) * np.array(costs(trials, per))[:, None]
-
-
-def fails_gate(comparison: Entry, allowed_slowdown: float) -> bool:
-    """A slowdown past the limit fails, unless there are repeats and they cannot tell it from noise."""
-    return comparison["slowdown"] > allowed_slowdown and comparison["significant"] is not False
+    if Path(base).samefile(new) and before.config.id != after.config.id:
+        change = change_between(before.config, after.config, Repeats(before.trials + after.trials))
+    else:
+        change = change_between(before.config, after.config, Repeats(before.trials), Repeats(after.trials))
+    return Comparison(
+        **asdict(difference(before.config, after.config, change)),
+        format=FORMAT,
+        base=before.config,
+        new=after.config,
+        warnings=[*before.warnings, *after.warnings, *_unlike(before, after)],
+    )
 
 
 def _side(path: Path, chosen: str | None, flag: str) -> Side:
@@ -73,16 +57,21 @@ def _side(path: Path, chosen: str | None, flag: str) -> Side:
     name = chosen or next(iter(configs), "")
     if name not in configs:
         raise InputError(f"{path} has no config {name!r}. Give {flag} one of: {', '.join(configs)}.")
-    trials = [trial_entry(trial, budget_of(trial)) for trial in run.trials if trial.record["config"] == name]
-    config = config_entry(configs[name], trials)
-    if not usable(trials):
-        raise InputError(f"{path} has no measured step to compare in config {name}. {config['verdict']['summary']}")
-    warnings = [f"{path}: {note}" for note in (*run.notes, *config["notes"])]
+    trials = [trial_report(trial, budget_of(trial)) for trial in run.trials if trial.record["config"] == name]
+    config = config_report(configs[name], trials, Repeats(trials))
+    if not config.repeats:
+        raise InputError(f"{path} has no measured step to compare in config {name}. {config.verdict.summary}")
+    warnings = [f"{path}: {note}" for note in (*run.notes, *config.notes)]
     if chosen is None and len(configs) > 1:
         warnings.append(f"{path} has {len(configs)} configs, and its baseline {name} was used. Choose with {flag}.")
-    if config["failed"]:
-        warnings.append(f"{path}: {config['failed']} of its {len(trials)} trials failed, and were left out.")
-    return Side(config, usable(trials), run.record["source"], warnings)
+    if config.failed:
+        warnings.append(f"{path}: {config.failed} of its {len(trials)} trials failed, and were left out.")
+    return Side(
+        ComparedConfig(**asdict(config), path=str(path)),
+        repeats_among(trials),
+        run.record["source"],
+        warnings,
+    )
 
 
 def _unlike(before: Side, after: Side) -> Iterator[str]:
@@ -97,12 +86,12 @@ def _unlike(before: Side, after: Side) -> Iterator[str]:
 
 
 def _of_machines(key: str) -> Reader:
-    return lambda trial: [machine.get(key) for machine in trial["machines"]]
+    return lambda trial: [machine.get(key) for machine in trial.machines]
 
 
 _DESCRIPTIONS: dict[str, Reader] = {
     **{name: _of_machines(key) for key, name in _HARDWARE.items()},
-    "machine's memory in GiB": lambda trial: [round((m.get("memory_bytes") or 0) / 2**30) for m in trial["machines"]],
-    "GPU": lambda trial: filter(None, [(trial["gpu"] or {}).get("name")]),
-    "torch version": lambda trial: filter(None, [trial["versions"].get("torch")]),
+    "machine's memory in GiB": lambda trial: [round((m.get("memory_bytes") or 0) / 2**30) for m in trial.machines],
+    "GPU": lambda trial: filter(None, [trial.gpu and trial.gpu.name]),
+    "torch version": lambda trial: filter(None, [trial.versions.get("torch")]),
 }

@@ -1,9 +1,10 @@
 """The report's `profile` block: the steps that --profile recorded, budgeted as any imported trace is."""
 
-from typing import Any, cast
+from typing import cast
 
 from stallscope.errors import InputError
 from stallscope.schema.records import TrialRecord
+from stallscope.schema.report import Profile
 from stallscope.store.files import read_json
 from stallscope.store.layout import RunFolder
 
@@ -12,7 +13,7 @@ from ..attribution.gpu import gpu_summary
 from ..data.trial import StoredTrial
 
 
-def profile_summary(trial: StoredTrial) -> dict[str, Any] | None:
+def profile_summary(trial: StoredTrial) -> Profile | None:
     """The first report on a run imports its traces. Under `trace`, no one else sees all the ranks end."""
     if not (traces := trial.folder.profiles()):
         return None
@@ -30,9 +31,4 @@ def profile_summary(trial: StoredTrial) -> dict[str, Any] | None:
     profiled = StoredTrial(folder, record, {**trial.run, "source": "import"}, trial.settings)
     if (budget := budget_of(profiled)) is None:
         return None
-    return {
-        "steps": len(budget.lengths),
-        "step_ms": budget.step_ms,
-        "budget_ms": budget.causes_ms,
-        "gpu": gpu_summary(profiled, budget),
-    }
+    return Profile(len(budget.lengths), budget.step_ms, budget.causes_ms, gpu_summary(profiled, budget))

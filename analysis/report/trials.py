@@ -1,10 +1,10 @@
 """One trial's entry in the report."""
 
-from typing import Any
-
 import numpy as np
+from msgspec.structs import asdict
 
 from stallscope.schema import CAUSES
+from stallscope.schema.report import Pace, TrialReport
 
 from ..attribution.budget import Budget
 from ..attribution.gpu import gpu_summary
@@ -16,65 +16,55 @@ from ..data.trial import StoredTrial
 from ..findings import Evidence, findings_of
 from .profile import profile_summary
 
-Entry = dict[str, Any]
-PACE_KEYS = (
-    "step_ms",
-    "step_median_ms",
-    "step_max_ms",
-    "validation_ms",
-    "samples_per_step",
-    "samples_per_s",
-    "epoch_s",
-)
 
-
-def trial_entry(trial: StoredTrial, budget: Budget | None) -> Entry:
+def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
+    """`budget` is None for a trial with no measured step."""
     nodes = node_use(trial)
     network = traffic(trial, budget) if budget else None
     gpu = gpu_summary(trial, budget)
     startup_ms, cuda_startup_ms = startup_budget(trial)
-    return {
-        "id": trial.id,
-        "config": trial.record["config"],
-        "repeat": trial.record["repeat"],
-        "status": trial.status,
-        "failure": trial.failure,
-        "settings": trial.settings,
-        "effective": trial.effective,
-        "cached_fraction": trial.record.get("cached_fraction") or _cached_under_trace(trial),
-        "ranks": trial.world_size,
-        "hosts": trial.hosts,
-        "steps": len(budget.lengths) if budget else 0,
-        **(_pace(trial, budget) if budget else dict.fromkeys(PACE_KEYS)),
-        "budget_ms": budget.causes_ms if budget else dict.fromkeys(CAUSES),
-        "startup_ms": startup_ms,
-        "cuda_startup_ms": cuda_startup_ms,
-        "verdict": verdict_of(trial, budget),
-        "startup_verdict": startup_verdict(startup_ms),
-        "findings": findings_of(Evidence(trial, nodes, budget, network, gpu)),
-        "network": network,
-        "memory": memory_use(trial, nodes),
-        "gpu": gpu,
-        "profile": profile_summary(trial),
-        "machines": trial.machines,
-        "versions": next((record.get("versions", {}) for record in trial.ranks.values()), {}),
-        "notes": _notes(trial),
-    }
+    return TrialReport(
+        id=trial.id,
+        config=trial.record["config"],
+        repeat=trial.record["repeat"],
+        status="ok" if trial.status == "ok" else "failed",
+        failure=trial.failure,
+        settings=trial.settings,
+        effective=trial.effective,
+        cached_fraction=_cached_fraction(trial),
+        ranks=trial.world_size,
+        hosts=trial.hosts,
+        steps=len(budget.lengths) if budget else 0,
+        budget_ms=budget.causes_ms if budget else dict.fromkeys(CAUSES),
+        startup_ms=startup_ms,
+        cuda_startup_ms=cuda_startup_ms,
+        verdict=verdict_of(trial, budget),
+        startup_verdict=startup_verdict(startup_ms),
+        findings=findings_of(Evidence(trial, nodes, budget, network, gpu)),
+        network=network,
+        memory=memory_use(trial, nodes),
+        gpu=gpu,
+        profile=profile_summary(trial),
+        machines=trial.machines,
+        versions=next((record.get("versions", {}) for record in trial.ranks.values()), {}),
+        notes=_notes(trial),
+        **asdict(_pace(trial, budget) if budget else Pace()),
+    )
 
 
-def _pace(trial: StoredTrial, budget: Budget) -> Entry:
+def _pace(trial: StoredTrial, budget: Budget) -> Pace:
     recorded = budget.recorded
     of_rank = float(recorded["samples"].mean()) if "samples" in recorded else 0
     samples = of_rank * trial.world_size or None
-    return {
-        "step_ms": budget.step_ms,
-        "step_median_ms": float(np.median(budget.lengths)),
-        "step_max_ms": float(budget.lengths.max()),
-        "validation_ms": float(recorded["validation"].max(axis=0).mean()) if "validation" in recorded else None,
-        "samples_per_step": samples,
-        "samples_per_s": samples and samples / budget.step_ms * 1000,
-        "epoch_s": _epoch_s(trial, budget),
-    }
+    return Pace(
+        step_ms=budget.step_ms,
+        step_median_ms=float(np.median(budget.lengths)),
+        step_max_ms=float(budget.lengths.max()),
+        validation_ms=float(recorded["validation"].max(axis=0).mean()) if "validation" in recorded else None,
+        samples_per_step=samples,
+        samples_per_s=samples and samples / budget.step_ms * 1000,
+        epoch_s=_epoch_s(trial, budget),
+    )
 
 
 def _epoch_s(trial: StoredTrial, budget: Budget) -> float | None:
@@ -90,8 +80,10 @@ def _epoch_s(trial: StoredTrial, budget: Budget) -> float | None:
     return None
 
 
-def _cached_under_trace(trial: StoredTrial) -> dict[str, float | None] | None:
-    return {each["host"]: each["cached_fraction"] for each in trial.ranks.values() if "cached_fraction" in each} or None
+def _cached_fraction(trial: StoredTrial) -> dict[str, float | None] | None:
+    """By host. The orchestrator stores it with the trial, and `trace` with each node's first rank."""
+    of_ranks = {each["host"]: each["cached_fraction"] for each in trial.ranks.values() if "cached_fraction" in each}
+    return {**of_ranks, **trial.record.get("cached_fraction", {})} or None
 
 
 def _notes(trial: StoredTrial) -> list[str]:

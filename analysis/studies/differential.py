@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from stallscope.schema import Value
+from stallscope.schema.report import ConfigReport, total
+from stallscope.schema.studies import DifferentialCheck
 
 from .. import wording
-from ..comparison.difference import basis, delta
-from ..report.trials import Entry
-from .sweep import INPUT_CAUSES, Sweep, is_void, spent_ms
+from ..comparison.difference import basis, is_void
+from ..comparison.ranking import trains
+from ..comparison.repeats import delta
+from .sweep import INPUT_CAUSES, Sweep
 
 
 class Check(NamedTuple):
@@ -25,28 +28,23 @@ _CHECKS = (
 _OF_COST, _OF_STEP = 0.15, 0.05  # how far apart the two may be, and still agree
 
 
-def study(sweep: Sweep) -> list[Entry]:
+def study(sweep: Sweep) -> list[DifferentialCheck]:
     return [
         _row(sweep, check, real, relieved)
         for check in _CHECKS
         for value in sweep.values(check.key)
         if value != check.without
         for real, relieved in sweep.pairs(check.key, value, check.without)
-        if _trains(real) and basis(real, relieved) == "step"
+        if trains(real) and basis(real, relieved) == "step"
     ]
 
 
-def _trains(config: Entry) -> bool:
-    return config["settings"].get("loader.data") != "synthetic" and config["settings"].get("network.sync") is not False
-
-
-def _row(sweep: Sweep, check: Check, real: Entry, relieved: Entry) -> Entry:
-    step, change = real["step_ms"], sweep.change(real, relieved)
-    measured, traced = step - relieved["step_ms"], spent_ms(real, *check.causes)
-    interval = [step * (1 - change.high), step * (1 - change.low)] if change.low and change.high else None
+def _row(sweep: Sweep, check: Check, real: ConfigReport, relieved: ConfigReport) -> DifferentialCheck:
+    step, change = real.mean_ms, sweep.change(real, relieved)
+    measured, traced = step - relieved.mean_ms, total(real.budget_ms, check.causes)
+    interval = change.bounds and [step * (1 - bound) for bound in reversed(change.bounds)]
     slack = max(_OF_COST * abs(measured), _OF_STEP * step)
-    effect = relieved["effective"].get(check.key, {"applied": True})
-    if is_void(real, relieved) or not effect["applied"] or not real["effective"].get(check.key, effect)["applied"]:
+    if is_void(real, relieved) or check.key in real.void_settings + relieved.void_settings:
         agrees, summary = None, f"{check.key} had no effect, so nothing was checked."
     elif traced is None:
         agrees, summary = None, "The trace did not measure this."
@@ -56,27 +54,27 @@ def _row(sweep: Sweep, check: Check, real: Entry, relieved: Entry) -> Entry:
         agrees, summary = None, "The repeats cannot tell whether they agree."
     else:
         agrees, summary = False, _where_else(check, real, relieved, measured > traced)
-    return {
-        "check": check.name,
-        "config": real["id"],
-        "without": relieved["id"],
-        "causes": list(check.causes),
-        "step_ms": step,
-        "measured_ms": measured,
-        "measured_interval_ms": interval,
-        "traced_ms": traced,
-        "agrees": agrees,
-        "summary": summary,
-    }
+    return DifferentialCheck(
+        check=check.name,
+        config=real.id,
+        without=relieved.id,
+        causes=list(check.causes),
+        step_ms=step,
+        measured_ms=measured,
+        measured_interval_ms=interval,
+        traced_ms=traced,
+        agrees=agrees,
+        summary=summary,
+    )
 
 
-def _where_else(check: Check, real: Entry, relieved: Entry, saved_more: bool) -> str:
+def _where_else(check: Check, real: ConfigReport, relieved: ConfigReport, saved_more: bool) -> str:
     """The gap is what other causes did between the two runs, less what remains of the checked ones."""
-    moved = {cause: ms or 0 for cause, ms in delta(real["budget_ms"], relieved["budget_ms"]).items()}
+    moved = {cause: ms or 0 for cause, ms in delta(real.budget_ms, relieved.budget_ms).items()}
     others = {cause: ms for cause, ms in moved.items() if cause not in check.causes}
     cause = (min if saved_more else max)(others, key=lambda name: others[name])
-    left = spent_ms(relieved, *check.causes) or 0
+    left = total(relieved.budget_ms, check.causes) or 0
     if not saved_more and left > others[cause]:
-        return f"They differ: {wording.ms(left)} of it remains in {relieved['id']}."
+        return f"They differ: {wording.ms(left)} of it remains in {relieved.id}."
     moved_by = f"{'also fell' if saved_more else 'rose'} by {wording.ms(abs(others[cause]))}"
-    return f"They differ: in {relieved['id']}, {cause} {moved_by}."
+    return f"They differ: in {relieved.id}, {cause} {moved_by}."

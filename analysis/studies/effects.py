@@ -1,43 +1,24 @@
 """Each setting's effect: the mean change over all pairs of configs that differ in it alone."""
 
 import math
-from collections import defaultdict
-from statistics import fmean
+
+import numpy as np
+import pandas as pd
 
 from stallscope.schema import CAUSES, Value
+from stallscope.schema.report import ConfigReport
+from stallscope.schema.studies import Basis, SettingEffect
 
-from ..comparison import statistics
-from ..comparison.difference import basis, delta
-from ..comparison.statistics import Change
-from ..report.trials import Entry
-from .sweep import Sweep, is_void
+from ..comparison.difference import basis, is_void
+from ..comparison.repeats import as_times
+from ..comparison.statistics import SMALLEST_EFFECT, Change, Estimate, weighted_sum
+from .sweep import Sweep
 
-Pairs = list[tuple[Entry, Entry]]
+Pairs = list[tuple[ConfigReport, ConfigReport]]
 
 
-def study(sweep: Sweep) -> list[Entry]:
-    found = [(key, *each) for key in sweep.varies(*sweep.keys) for each in _against_first(sweep, key)]
-    changes = [_mean_change(sweep, pairs) for *_, pairs in found]
-    rows = []
-    for (key, before, after, pairs), change, told in zip(found, changes, statistics.significant(changes), strict=True):
-        applied = not all(is_void(*pair) for pair in pairs)
-        slowdowns = [_ratio(*pair) - 1 for pair in pairs]
-        rows.append(
-            {
-                "setting": key,
-                "from": before,
-                "to": after,
-                "pairs": len(pairs),
-                "applied": applied,
-                "basis": "sample" if any(basis(*pair) == "sample" for pair in pairs) else "step",
-                "slowdown": change.ratio - 1,
-                "slowdown_interval": [change.low - 1, change.high - 1] if change.low and change.high else None,
-                "slowdown_range": [min(slowdowns), max(slowdowns)],
-                "significant": told if applied else False,
-                "delta_ms": _mean_delta(pairs),
-            }
-        )
-    return rows
+def study(sweep: Sweep) -> list[SettingEffect]:
+    return [_effect(sweep, key, *each) for key in sweep.varies(*sweep.keys) for each in _against_first(sweep, key)]
 
 
 def _against_first(sweep: Sweep, key: str) -> list[tuple[Value, Value, Pairs]]:
@@ -50,32 +31,42 @@ def _against_first(sweep: Sweep, key: str) -> list[tuple[Value, Value, Pairs]]:
     return []
 
 
-def _ratio(base: Entry, new: Entry) -> float:
-    per_sample = basis(base, new) == "sample"
-    return base["samples_per_s"] / new["samples_per_s"] if per_sample else new["step_ms"] / base["step_ms"]
+def _effect(sweep: Sweep, key: str, before: Value, after: Value, pairs: Pairs) -> SettingEffect:
+    base, new = (
+        sweep.repeats.means.loc[[config.id for config in side]].reset_index(drop=True)
+        for side in zip(*pairs, strict=True)
+    )
+    per: Basis = "sample" if any(basis(*pair) == "sample" for pair in pairs) else "step"
+    ratios = new["step_ms"] / base["step_ms"]
+    if per == "sample":
+        ratios = (base["samples_per_s"] / new["samples_per_s"]).fillna(ratios)
+    applied = not all(is_void(*pair) for pair in pairs)
+    change = sweep.change(*pairs[0]) if len(pairs) == 1 else _mean_change(sweep, pairs, ratios)
+    change = change if applied else change.as_noise()
+    return SettingEffect(
+        setting=key,
+        before=before,
+        to=after,
+        pairs=len(pairs),
+        applied=applied,
+        basis=per,
+        slowdown=change.ratio - 1,
+        slowdown_interval=change.slowdown_interval,
+        slowdown_range=[ratios.min() - 1, ratios.max() - 1],
+        significant=applied and change.significant,
+        delta_ms=as_times(new[list(CAUSES)].sub(base[list(CAUSES)], fill_value=0).mean()),
+    )
 
 
-def _mean_change(sweep: Sweep, pairs: Pairs) -> Change:
-    """A contrast of the configs' logarithms. Its error counts each config once, however many pairs it is in."""
-    if len(pairs) == 1:
-        return sweep.change(*pairs[0])
-    ratio = math.exp(fmean(math.log(_ratio(*pair)) for pair in pairs))
-    weights: dict[str, float] = defaultdict(float)
-    for base, new in pairs:
-        weights[base["id"]] -= 1 / len(pairs)
-        weights[new["id"]] += 1 / len(pairs)
-    repeats = {config["id"]: config["repeats"] for pair in pairs for config in pair}
-    squares, freedom = sweep.spread
-    if not freedom or max(repeats.values()) < 2:
+def _mean_change(sweep: Sweep, pairs: Pairs, ratios: pd.Series) -> Change:
+    """The geometric mean of the pairs' ratios. Its error counts each config once, however many pairs it is in."""
+    ratio = math.exp(np.log(ratios).mean())
+    base, new = (pd.Series([config.id for config in side]).value_counts() for side in zip(*pairs, strict=True))
+    weights = new.sub(base, fill_value=0) / len(pairs)
+    terms = [
+        (weight, Estimate.of(np.log(sweep.repeats.costs(config).to_numpy()))) for config, weight in weights.items()
+    ]
+    if not all(estimate.freedom for _, estimate in terms):
         return Change(ratio)
-    error = max(math.sqrt(squares / freedom * sum(weight**2 / repeats[id] for id, weight in weights.items())), 1e-12)
-    widening = math.exp(statistics.critical(freedom) * error)
-    return Change(ratio, ratio / widening, ratio * widening, statistics.p_value(freedom, math.log(ratio) / error))
-
-
-def _mean_delta(pairs: Pairs) -> dict[str, float | None]:
-    deltas = [delta(base["budget_ms"], new["budget_ms"]) for base, new in pairs]
-    return {
-        cause: None if all(each[cause] is None for each in deltas) else fmean(each[cause] or 0 for each in deltas)
-        for cause in CAUSES
-    }
+    widening = math.exp(max(weighted_sum(terms).margin, SMALLEST_EFFECT))
+    return Change(ratio, (ratio / widening, ratio * widening))

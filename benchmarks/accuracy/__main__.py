@@ -56,7 +56,7 @@ def score(case: Case, folder: Path) -> dict[str, Any]:
     if case.healthy:
         row["gain %"] = max(100 * (1 - own_clock_ms(folder / name) / step_ms) for name in ("unloaded", "unsynced"))
     elif not case.second_cause:
-        charged = compare_runs(folder / "base", folder / "run")["delta_ms"][case.cause]
+        charged = compare_runs(folder / "base", folder / "run").delta_ms[case.cause]
         row["charged %"] = 100 * charged / (step_ms - own_clock_ms(folder / "base"))
     if (folder / "peer").exists():
         row["TraceML"] = (folder / "peer").read_text()

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,8 +17,8 @@ from .output import (
     chosen_format,
     emit,
     is_stdout,
-    laid_out,
     page_file,
+    rendered,
 )
 
 
@@ -44,18 +44,16 @@ def compare(
     from stallscope.analysis.report.compare import compare_runs
 
     comparison = compare_runs(base, new, base_config, new_config)
-    comparison["gate"] = outcome = None if limit is None else gate(comparison, limit)
-    emit(_rendered(comparison, chosen, output), output)
+    comparison.gate = outcome = None if limit is None else gate(comparison, limit)
+    emit(rendered(comparison, chosen, output), output)
 
-    remarks = [f"warning: {warning}" for warning in comparison["warnings"]]
-    if outcome and not (outcome["passed"] and outcome["conclusive"]):
-        remarks.append(
-            f"{'warning: the gate passed' if outcome['passed'] else 'The gate failed'}. {outcome['summary']}"
-        )
+    remarks = [f"warning: {warning}" for warning in comparison.warnings]
+    if outcome and not (outcome.passed and outcome.conclusive):
+        remarks.append(f"{'warning: the gate passed' if outcome.passed else 'The gate failed'}. {outcome.summary}")
     if not (chosen is Format.text and is_stdout(output) and sys.stdout.isatty() and sys.stderr.isatty()):
         for remark in remarks:
             print(printable(remark), file=sys.stderr)
-    if outcome and not outcome["passed"]:
+    if outcome and not outcome.passed:
         raise typer.Exit(1)
 
 
@@ -64,17 +62,3 @@ def _limit(given: str | None) -> float | None:
         return None if given is None else parse_fraction(given)
     except InputError as error:
         raise InputError(f"--fail-if-slower: {error}") from None
-
-
-def _rendered(comparison: dict[str, Any], chosen: Format, output: Path | None) -> str:
-    from stallscope.analysis.render import document, spreadsheet, strict_json
-
-    if chosen is Format.html:
-        from stallscope.analysis.render import page
-
-        return page.of_comparison(comparison)
-    if chosen is Format.json:
-        return strict_json.render(comparison)
-    if chosen is Format.csv:
-        return spreadsheet.of_comparison(comparison)
-    return laid_out(document.of_comparison(comparison), chosen is Format.markdown, output)

@@ -6,7 +6,7 @@ import shutil
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,8 @@ from stallscope.errors import InputError
 
 if TYPE_CHECKING:
     from stallscope.analysis.render.blocks import Document
+    from stallscope.schema.prediction import Prediction
+    from stallscope.schema.report import Comparison, Report
 
 
 class Format(StrEnum):
@@ -30,13 +32,13 @@ FormatOption = Annotated[
 ]
 OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")]
 
-_BY_SUFFIX = {".json": "json", ".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv"}
+_BY_SUFFIX = {f".{each}": each for each in Format} | {".htm": Format.html, ".md": Format.markdown}
 _WIDTHS = (60, 120)
 _IN_ASCII = str.maketrans({"─": "-", "█": "#", "■": "*", "±": "~"})
 
 
 def chosen_format(given: Format | None, output: Path | None) -> Format:
-    return given or Format(_BY_SUFFIX.get(output.suffix.lower(), "text") if output else "text")
+    return given or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.text)
 
 
 def is_stdout(output: Path | None) -> bool:
@@ -55,12 +57,22 @@ def check_output(output: Path | None, *runs: Path) -> None:
             raise InputError(f"--output {output} is among the run's own data. Give another file.")
 
 
-def laid_out(document: "Document", markdown: bool = False, output: Path | None = None) -> str:
-    """As text that suits where it is going, or as Markdown."""
-    if markdown:
-        from stallscope.analysis.render.markdown import render
+def rendered(result: "Report | Comparison | Prediction", chosen: Format, output: Path | None) -> str:
+    """Any result in any format. A new format is a member of `Format` and a line here."""
+    from stallscope.analysis.render import document, markdown, page, spreadsheet, strict_json
 
-        return render(document)
+    writers = {
+        Format.text: lambda: laid_out(document.of(result), output),
+        Format.json: lambda: strict_json.render(result),
+        Format.html: lambda: page.render(result),
+        Format.markdown: lambda: markdown.render(document.of(result)),
+        Format.csv: lambda: spreadsheet.render(result),
+    }
+    return writers[chosen]()
+
+
+def laid_out(document: "Document", output: Path | None = None) -> str:
+    """As text that suits where it is going."""
     from stallscope.analysis.render import terminal
 
     if not is_stdout(output):
@@ -115,7 +127,7 @@ def show_probe_tracebacks(path: Path) -> None:
         print(f"A probe failed, as stored in {file}:\n{text}", file=sys.stderr)
 
 
-def show_run(path: Path) -> dict[str, Any]:
+def show_run(path: Path) -> None:
     """Print a run's report, and write report.html into its folder."""
     from stallscope.analysis.render import document, page
     from stallscope.store.layout import RunFolder
@@ -127,4 +139,3 @@ def show_run(path: Path) -> dict[str, Any]:
         emit(html, RunFolder(path).html_report)
     except InputError as error:  # the trials are safe, and a full disk must not turn them into a failure
         print(f"warning: {error}", file=sys.stderr)
-    return report

@@ -2,14 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from stallscope.errors import InputError
 from stallscope.settings import parse_assignments
 
-from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, laid_out
+from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, rendered
 
 
 def predict(
@@ -34,23 +34,8 @@ def predict(
 
     causes = [cause.strip() for given in without or [] for cause in given.split(",")]
     prediction = predict_run(run, settings, causes, config)
-    emit(_rendered(prediction, chosen, output), output)
-    if prediction["declined"]:
+    emit(rendered(prediction, chosen, output), output)
+    if prediction.declined:
         if not (chosen is Format.text and is_stdout(output)):
-            print(prediction["summary"], file=sys.stderr)
+            print(prediction.summary, file=sys.stderr)
         raise typer.Exit(1)
-
-
-def _rendered(prediction: dict[str, Any], chosen: Format, output: Path | None) -> str:
-    from stallscope.analysis.render import spreadsheet, strict_json
-    from stallscope.analysis.render.prediction import of_prediction, row_of
-
-    if chosen is Format.json:
-        return strict_json.render(prediction)
-    if chosen is Format.csv:
-        return spreadsheet.written([row_of(strict_json.plain(prediction))])
-    if chosen is Format.html:
-        from stallscope.analysis.render import page
-
-        return page.of_document(of_prediction(prediction))
-    return laid_out(of_prediction(prediction), chosen is Format.markdown, output)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,6 +20,7 @@ from .running import run_folder
 if TYPE_CHECKING:
     from stallscope.orchestrator.cluster.target import Target
     from stallscope.orchestrator.sweep.plan import Plan
+    from stallscope.schema.prediction import Tuning
     from stallscope.tune.trials import Execute, Limits
 
 MAX_TRIALS = 20
@@ -119,7 +120,7 @@ def _executor(target: "Target | None", folder: Path, trials: TrialOptions) -> It
 
 def _tuned(
     plan: "Plan", folder: Path, execute: "Execute", limits: "Limits", allowed: list[str], kept: list[str]
-) -> dict[str, Any]:
+) -> "Tuning":
     from stallscope.tune import tuning
 
     try:
@@ -129,7 +130,7 @@ def _tuned(
         raise StallscopeError(f"{error} See: stallscope report {folder}") from None
 
 
-def _show(result: dict[str, Any], folder: Path, format: Format) -> None:
+def _show(result: "Tuning", folder: Path, format: Format) -> None:
     from stallscope.analysis.render import strict_json
     from stallscope.analysis.render.tuning import of_tuning
 

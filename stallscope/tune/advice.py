@@ -1,11 +1,12 @@
 """What lies outside the settings: the usual rules of thumb, and hardware."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stallscope.analysis.attribution.budget import parts_of
 from stallscope.analysis.predict.scenario import Scenario
 from stallscope.schema import Settings
+from stallscope.schema.prediction import HardwareAdvice
 
 from .ideas import WORKERS
 from .standing import Standing
@@ -38,22 +39,22 @@ def rules_of_thumb(baseline: Standing) -> list[Rule]:
     ]
 
 
-def hardware(standing: Standing) -> list[dict[str, Any]]:
+def hardware(standing: Standing) -> list[HardwareAdvice]:
     """What would help this config, most helpful first. A gain is the most that it could bring."""
-    found = sorted(_remedies(standing), key=lambda each: -(each["gain_ms"] or 0))
+    found = sorted(_remedies(standing), key=lambda each: -(each.gain_ms or 0))
     if standing.cost_ms("compute") >= standing.step_ms / 2 or not found:
         device = "a faster GPU" if standing.model.recording.on_gpu else "a GPU, or faster cores"
-        remedy = {"cause": "compute", "hardware": device, "gain_ms": _gain_ms(standing, "compute")}
-        found.insert(0 if standing.result.entry["verdict"]["cause"] == "compute" else len(found), remedy)
+        remedy = HardwareAdvice("compute", device, _gain_ms(standing, "compute"))
+        found.insert(0 if standing.result.entry.verdict.cause == "compute" else len(found), remedy)
     return found
 
 
-def _remedies(standing: Standing) -> Iterator[dict[str, Any]]:
+def _remedies(standing: Standing) -> Iterator[HardwareAdvice]:
     for cause, remedy in _HARDWARE.items():
         if standing.cost_ms(cause) >= _NOTABLE * standing.step_ms:
             gain_ms = _gain_ms(standing, cause)
             if gain_ms is None or gain_ms >= _NOTABLE * standing.step_ms:
-                yield {"cause": cause, "hardware": remedy, "gain_ms": gain_ms}
+                yield HardwareAdvice(cause, remedy, gain_ms)
 
 
 def _gain_ms(standing: Standing, cause: str) -> float | None:

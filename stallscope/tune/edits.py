@@ -3,9 +3,10 @@
 import ast
 import tokenize
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from stallscope.schema import Settings, Value
+from stallscope.schema.prediction import Edit
 from stallscope.settings import as_text, environment
 from stallscope.units import parse_size
 
@@ -25,16 +26,6 @@ _ADVICE = {
     "cpu.affinity": "Start the job without pinning it to fewer cores (taskset, numactl, a scheduler's binding).",
 }
 _GONE = object()
-
-
-class Edit(TypedDict):
-    """`old` and `new` are whole lines from `line` on. Without them, `summary` alone says what to do."""
-
-    summary: str
-    file: str | None
-    line: int | None
-    old: str | None
-    new: str | None
 
 
 def edits_for(changes: Settings, record: dict[str, Any], script: Path | None) -> list[Edit]:

@@ -91,9 +91,9 @@ def _hunches(start: Standing) -> Iterator[Idea]:
     else:
         yield from _cpu_hunches(start)
     if start.model.doubt:  # the model is a poor guide here, so take the findings' own advice too
-        for finding in start.result.entry["findings"]:
-            if finding["settings"] and finding["at_stake_ms"]:
-                yield Idea(finding["settings"], f"the finding {finding['kind']}", finding["at_stake_ms"] / 2)
+        for finding in start.result.entry.findings:
+            if finding.settings and finding.at_stake_ms:
+                yield Idea(finding.settings, f"the finding {finding.kind}", finding.at_stake_ms / 2)
 
 
 def _cpu_hunches(start: Standing) -> Iterator[Idea]:
@@ -110,7 +110,7 @@ def _cpu_hunches(start: Standing) -> Iterator[Idea]:
     elif threads > 1 and not start.number(WORKERS):
         half = threads // 2
         yield Idea({"cpu.threads": half, WORKERS: threads - half}, "cores may do more for the loader", loading / 2)
-    if start.result.entry["ranks"] > 1:
+    if start.result.entry.ranks > 1:
         copying_ms = start.model.link.model.get("gradient_bytes", 0) * _COPY_MS_PER_BYTE
         yield Idea({"memory.gradient_as_bucket_view": True}, "gradients are copied twice in each step", copying_ms)
 
@@ -122,6 +122,6 @@ def _gpu_hunches(start: Standing) -> Iterator[Idea]:
         yield Idea({"memory.pin": False}, "pinning may cost more than it saves", moving / 2)
     allocator: Settings = {"cuda.allocator": "expandable_segments:True"}
     yield Idea(allocator, "the steps call cudaMalloc", start.cost_ms("cuda_context") / 2)
-    if start.model.link.backend == "nccl" and len(start.result.entry["hosts"]) > 2:
+    if start.model.link.backend == "nccl" and len(start.result.entry.hosts) > 2:
         for algorithm in ("Ring", "Tree"):
             yield Idea({"nccl.algo": algorithm}, "all-reduce is exposed", start.cost_ms("network") / 5)

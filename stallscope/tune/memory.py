@@ -18,7 +18,7 @@ def limit_bytes(limits: Limits, baseline: Standing) -> float | None:
 
 
 def peak_bytes(standing: Standing) -> float:
-    return standing.result.entry["memory"]["host_peak_bytes"] or 0
+    return standing.result.entry.memory.host_peak_bytes or 0
 
 
 def expected_bytes(start: Standing, changes: Settings, seen: Sequence[Standing]) -> float:

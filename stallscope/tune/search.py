@@ -6,7 +6,7 @@ from math import sqrt
 
 from stallscope.analysis import wording
 from stallscope.analysis.comparison import statistics
-from stallscope.analysis.render.figures import assignments
+from stallscope.analysis.wording import assignments
 from stallscope.errors import InputError
 from stallscope.orchestrator.run.progress import say
 from stallscope.schema import Settings
@@ -51,7 +51,7 @@ class Proof:
     @property
     def holds(self) -> bool:
         change = self.change
-        faster = change is not None and change.high is not None and change.high < 1 and change.ratio <= 1 - WORTHWHILE
+        faster = change is not None and bool(change.significant) and change.ratio <= 1 - WORTHWHILE
         return faster and all(each.step_ms for each in self.new)
 
 

@@ -33,11 +33,11 @@ class Standing:
 
     @property
     def step_ms(self) -> float:
-        return self.result.entry["step_ms"]
+        return self.result.entry.mean_ms
 
     @property
     def ranks_per_node(self) -> int:
-        return max(1, self.result.entry["ranks"] // max(1, len(self.result.entry["hosts"])))
+        return max(1, self.result.entry.ranks // max(1, len(self.result.entry.hosts)))
 
     @cached_property
     def cores(self) -> int:
@@ -49,10 +49,10 @@ class Standing:
 
     @property
     def machine(self) -> dict[str, Any]:
-        return next(iter(self.result.entry["machines"]), {})
+        return next(iter(self.result.entry.machines), {})
 
     def cost_ms(self, *causes: str) -> float:
-        return sum(self.result.entry["budget_ms"][cause] or 0 for cause in causes)
+        return sum(self.result.entry.budget_ms[cause] or 0 for cause in causes)
 
     def value(self, key: str) -> Value:
         """What was in force, whether the script or a setting chose it. None where the run does not show it."""

@@ -8,10 +8,11 @@ from typing import Any
 
 from stallscope.analysis.attribution.budget import Budget, budget_of
 from stallscope.analysis.data.trial import StoredTrial, load_run
-from stallscope.analysis.report.trials import Entry, trial_entry
+from stallscope.analysis.report.trials import trial_report
 from stallscope.orchestrator.sweep.plan import Plan, PlannedTrial
 from stallscope.schema import Settings
 from stallscope.schema.records import ConfigRecord
+from stallscope.schema.report import TrialReport
 from stallscope.settings import normalise, parse_settings
 
 Execute = Callable[[Plan], object]  # runs those of the plan's trials that the folder lacks
@@ -29,11 +30,11 @@ class Limits:
 class Result:
     trial: StoredTrial
     budget: Budget | None
-    entry: Entry
+    entry: TrialReport
 
     @property
     def step_ms(self) -> float | None:
-        return self.entry["step_ms"] if self.entry["status"] == "ok" else None
+        return self.entry.step_ms if self.entry.status == "ok" else None
 
     @property
     def record(self) -> dict[str, Any]:
@@ -95,9 +96,9 @@ class Trials:
 
 def _result(trial: StoredTrial) -> Result:
     budget = budget_of(trial)
-    return Result(trial, budget, trial_entry(trial, budget))
+    return Result(trial, budget, trial_report(trial, budget))
 
 
 def _own_seconds(result: Result) -> float:
-    starting_ms = sum(spent or 0 for part, spent in result.entry["startup_ms"].items() if part != "import")
-    return (starting_ms + (result.entry["step_ms"] or 0) * result.entry["steps"]) / 1000
+    starting_ms = sum(spent or 0 for part, spent in result.entry.startup_ms.items() if part != "import")
+    return (starting_ms + (result.entry.step_ms or 0) * result.entry.steps) / 1000

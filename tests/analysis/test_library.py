@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import stallscope
+from benchmarks.synthetic import Job
 from stallscope.analysis.render.strict_json import plain
 from stallscope.errors import InputError
 
@@ -29,10 +30,33 @@ def test_the_frames_are_tidy_and_agree_with_each_other(three_configs):
     assert run.findings.query("config == 'c02'")["kind"].tolist() == ["slow_link", "heavy_preprocessing"]
 
 
+def test_the_attribution_adds_up_to_each_trials_budget(three_configs):
+    run = stallscope.load(three_configs)
+    assert list(run.attribution) == ["trial", "step", "cause", "part", "rank", "ms"]
+    by_cause = run.attribution.groupby(["trial", "cause"], observed=True)["ms"].sum().unstack()
+    trials = run.trials.set_index("trial")
+    for cause in ("compute", "preprocess", "network"):
+        assert (by_cause[cause] / trials["steps"]).to_dict() == pytest.approx(trials[f"{cause}_ms"].to_dict(), abs=1e-3)
+    assert (by_cause.sum(axis=1) / trials["steps"]).to_dict() == pytest.approx(trials["step_ms"].to_dict())
+
+
+def test_every_stored_table_is_a_frame_in_milliseconds():
+    run = stallscope.load(Path(__file__).parents[1] / "formats" / "format-1")
+    assert run.collectives["exposed_ms"].sum() == pytest.approx(run.steps["comm_ms"].sum())
+    assert run.batches["wait_ms"].sum() == pytest.approx(run.steps["data_ms"].sum(), rel=0.05)
+    assert set(run.samples["trial"]) == {"c00-r0"} and "cpu_busy_s" in set(run.samples["metric"])
+    assert run.batches["fetch_start_ns"].dtype == run.samples["time_ns"].dtype == "int64"
+
+
+def test_a_notebook_shows_the_summary_with_users_text_as_text(made_up):
+    shown = stallscope.load(made_up(Job({"args.name": "<b>"}, network_ms=40)))._repr_html_()
+    assert "Verdict: network" in shown and "&lt;b&gt;" in shown and "<b>" not in shown
+
+
 def test_compare_and_predict_are_those_of_the_commands(cli, three_configs):
     run = stallscope.load(three_configs)
     compared = cli("compare", three_configs, three_configs, "--new-config", "c02", "-f", "json").json
-    assert plain(run.compare(new_config="c02")) | {"gate": None} == compared
+    assert plain(run.compare(new_config="c02")) == compared
     predicted = cli("predict", three_configs, "--without", "preprocess", "--format", "json").json
     assert run.predict(without="preprocess")["step_ms"] == pytest.approx(predicted["step_ms"], abs=1e-3)
     assert predicted["step_ms"] == pytest.approx(run.configs["step_ms"][1], rel=0.1)

@@ -40,20 +40,20 @@ def edit(tmp_path, source, changes, line=1, encoding="utf-8"):
 )
 def test_the_call_is_rewritten_and_the_rest_of_its_lines_are_kept(tmp_path, old, changes, new):
     found = edit(tmp_path, f"import torch\n{old}\nprint()\n", changes, line=2)
-    assert (found["line"], found["old"], found["new"]) == (2, old, new)
+    assert (found.line, found.old, found.new) == (2, old, new)
 
 
 def test_a_file_with_a_byte_order_mark_and_windows_line_ends_gives_the_same_edit(tmp_path):
     found = edit(tmp_path, "DataLoader(d)\r\nprint()\r\n", {"memory.pin": True}, encoding="utf-8-sig")
-    assert found["new"] == "DataLoader(d, pin_memory=True)"
+    assert found.new == "DataLoader(d, pin_memory=True)"
 
 
 @pytest.mark.parametrize("source", ["DataLoader(d, **options)", "trainer.train()", "not python ("])
 def test_a_line_that_cannot_be_rewritten_safely_is_only_pointed_at(tmp_path, source):
     found = edit(tmp_path, source, MORE)
-    assert found["new"] is None and found["line"] == 1
-    assert "num_workers=4, persistent_workers=True" in found["summary"]
+    assert found.new is None and found.line == 1
+    assert "num_workers=4, persistent_workers=True" in found.summary
 
 
 def test_threads_that_the_script_does_not_set_are_set_in_its_environment(tmp_path):
-    assert "OMP_NUM_THREADS=2" in edit(tmp_path, "pass", {"cpu.threads": 2})["summary"]
+    assert "OMP_NUM_THREADS=2" in edit(tmp_path, "pass", {"cpu.threads": 2}).summary

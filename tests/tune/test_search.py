@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stallscope.analysis.render.tuning import of_tuning
+from stallscope.analysis.report.plain import to_builtins
 from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.store.files import write_json
@@ -36,9 +37,9 @@ def tuned(out, job, world=overlapped, limits=Limits(20), **options):  # noqa: B0
             order.append(trial.config)
 
     result = tune(make_plan("train.py", steps=35, repeats=3), out, execute, limits, **options)
-    assert result["trials"] == len(order) <= limits.trials
-    assert of_tuning(result).summary[0].lines[0][1] == result["summary"]
-    return result, order
+    assert result.trials == len(order) <= limits.trials
+    assert of_tuning(result).summary[0].lines[0][1] == result.summary
+    return to_builtins(result), order
 
 
 def test_the_fewest_workers_that_keep_up_win_and_are_proved_on_fresh_interleaved_trials(tmp_path):

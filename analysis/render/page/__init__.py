@@ -10,15 +10,15 @@ from markupsafe import Markup
 
 from stallscope import __version__
 from stallscope.errors import StallscopeError
+from stallscope.schema.causes import COLOURS, MEANING
+from stallscope.schema.prediction import Prediction
+from stallscope.schema.report import Comparison, Report
 
-from ...attribution.verdict import MEANING
 from ...data.trial import load_run
 from ...report.build import report_on
 from ...report.closeup import Closeups
-from ...report.trials import Entry
 from .. import blocks, document
 from ..labels import Labels
-from ..palette import COLOURS
 from ..strict_json import plain
 from . import budget_charts, rank_charts, study_charts
 from .figure import Panel
@@ -26,16 +26,16 @@ from .figure import Panel
 _HERE = Path(__file__).parent
 
 
-def of_run(path: Path) -> tuple[Entry, str]:
+def of_run(path: Path) -> tuple[Report, str]:
     """The report and its page, from one reading of the run."""
     run = load_run(path)
     closeups = Closeups(len(run.record["configs"]))
     report = report_on(run, closeups.observe)
-    labels = Labels(report["configs"])
-    configs = budget_charts.drawn(report["configs"])
+    labels = Labels(report.configs)
+    configs = budget_charts.drawn(report.configs)
     panels = {
-        "budget": budget_charts.budgets(configs, labels, len(report["configs"])),
-        "difference": budget_charts.differences(configs, labels, report["best"]),
+        "budget": budget_charts.budgets(configs, labels, len(report.configs)),
+        "difference": budget_charts.differences(configs, labels, report.best),
         "startup": budget_charts.startup(configs, labels),
         "memory": budget_charts.memory(configs, labels),
         "ranks": rank_charts.panel(configs, labels, closeups),
@@ -44,8 +44,10 @@ def of_run(path: Path) -> tuple[Entry, str]:
     return report, of_document(document.of_report(report, brief=False), panels)
 
 
-def of_comparison(comparison: Entry) -> str:
-    return of_document(document.of_comparison(comparison), {"budget": budget_charts.comparison(comparison)})
+def render(result: Report | Comparison | Prediction) -> str:
+    """A report's charts need its run, so they come with `of_run` alone."""
+    charts = {"budget": budget_charts.comparison(result)} if isinstance(result, Comparison) else None
+    return of_document(document.of(result), charts)
 
 
 def of_document(shown: blocks.Document, panels: Mapping[str, Panel | None] | None = None) -> str:

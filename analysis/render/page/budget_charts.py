@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from stallscope.schema import CAUSES
+from stallscope.schema.causes import COLOURS
+from stallscope.schema.report import Best, Comparison, ConfigReport, Difference
 
 from ... import wording
-from ...report.trials import Entry
+from ...comparison.ranking import compared
 from ..budgets import extremes, in_order, most_unlike, startup_total
 from ..labels import Labels
-from ..palette import COLOURS
-from ..resources import MEMORY
+from ..resources import MEMORY, peaks
 from .figure import (
     NEUTRAL,
     PALE,
@@ -43,25 +44,25 @@ _STARTUP = {
 }
 
 
-def drawn(configs: Sequence[Entry]) -> list[Entry]:
+def drawn(configs: Sequence[ConfigReport]) -> list[ConfigReport]:
     """Of very many configs: the baseline, the fastest and the slowest."""
     return extremes(in_order(configs), MOST_CONFIGS)
 
 
-def name_of(config: Entry, labels: Labels) -> str:
-    return f"{config['id']}  {labels.short(config)}" if labels.keys else config["id"]
+def name_of(config: ConfigReport, labels: Labels) -> str:
+    return f"{config.id}  {labels.short(config)}" if labels.keys else config.id
 
 
-def budgets(configs: Sequence[Entry], labels: Labels, of: int) -> Panel | None:
-    if not any(config["repeats"] for config in configs):
+def budgets(configs: Sequence[ConfigReport], labels: Labels, of: int) -> Panel | None:
+    if not any(config.repeats for config in configs):
         return None
     caption = f"Rows are {labels.legend}. " if labels.is_grid else ""
     caption += f"Shown are {len(configs)} of {of} configs: the fastest and the slowest. " * (len(configs) < of)
     return one_view(_stacks(configs, [name_of(config, labels) for config in configs], caption))
 
 
-def _stacks(configs: Sequence[Entry], names: list[str], caption: str) -> Figure:
-    steps, intervals = [c["step_ms"] for c in configs], [c["intervals"]["step_ms"] for c in configs]
+def _stacks(configs: Sequence[ConfigReport], names: list[str], caption: str) -> Figure:
+    steps, intervals = [c.step_ms for c in configs], [c.intervals.step_ms for c in configs]
     ends = [bounds[1] if bounds else step or 0 for step, bounds in zip(steps, intervals, strict=True)]
     notes = [
         {"x": end, "y": row, "xanchor": "left", "xshift": 4, "showarrow": False, "text": _end_text(config)}
@@ -69,7 +70,7 @@ def _stacks(configs: Sequence[Entry], names: list[str], caption: str) -> Figure:
     ]
     return figure(
         caption + ("Whiskers are the step's 95% interval over repeats." if any(intervals) else ""),
-        [*stacked([config["budget_ms"] for config in configs]), whiskers(steps, intervals)],
+        [*stacked([config.budget_ms for config in configs]), whiskers(steps, intervals)],
         rows_height(len(configs)),
         barmode="relative",
         xaxis=axis("ms per step", range=[0, max(ends) * 1.1]),
@@ -78,31 +79,28 @@ def _stacks(configs: Sequence[Entry], names: list[str], caption: str) -> Figure:
     )
 
 
-def _end_text(config: Entry) -> str:
-    if config["step_ms"]:
-        return wording.ms(config["step_ms"])
-    return f"<i>not measured: {'no steps' if config['status'] == 'ok' else config['status']}</i>"
+def _end_text(config: ConfigReport) -> str:
+    if config.step_ms:
+        return wording.ms(config.step_ms)
+    return f"<i>not measured: {'no steps' if config.status == 'ok' else config.status}</i>"
 
 
-def differences(configs: Sequence[Entry], labels: Labels, best: Entry | None) -> Panel | None:
+def differences(configs: Sequence[ConfigReport], labels: Labels, best: Best | None) -> Panel | None:
     """It opens on the best config, or else on the one that differs most."""
-    compared = [config for config in configs if config["difference"]]
-    if not compared:
+    if not (pairs := compared(configs)):
         return None
-    first = max(compared, key=lambda c: (bool(best and best["config"] == c["id"]), abs(c["difference"]["slowdown"])))
-    views = {labels.long(c): [_waterfall(c["difference"], "baseline", c["id"])] for c in compared}
-    return Panel(views, compared.index(first))
+    first = max(pairs, key=lambda pair: (bool(best and best.config == pair[0].id), abs(pair[1].slowdown)))
+    views = {labels.long(config): [_waterfall(found, "baseline", config.id)] for config, found in pairs}
+    return Panel(views, pairs.index(first))
 
 
-def comparison(compared: Entry) -> Panel:
-    return one_view(
-        _stacks([compared["base"], compared["new"]], ["base", "new"], ""), _waterfall(compared, "base", "new")
-    )
+def comparison(found: Comparison) -> Panel:
+    return one_view(_stacks([found.base, found.new], ["base", "new"], ""), _waterfall(found, "base", "new"))
 
 
-def _waterfall(difference: Entry, before: str, after: str) -> Figure:
-    start, end = difference["step_ms"]["base"], difference["step_ms"]["new"]
-    moves = {cause: difference["delta_ms"][cause] or 0 for cause in CAUSES}
+def _waterfall(difference: Difference, before: str, after: str) -> Figure:
+    start, end = difference.step_ms.base, difference.step_ms.new
+    moves = {cause: difference.delta_ms[cause] or 0 for cause in CAUSES}
     shown = sorted(
         (c for c in CAUSES if abs(moves[c]) >= 0.005 * max(start, end)), key=lambda cause: -abs(moves[cause])
     )
@@ -125,7 +123,7 @@ def _waterfall(difference: Entry, before: str, after: str) -> Figure:
         "line": {"shape": "hv", "width": 1, "color": NEUTRAL},
     }
     return figure(
-        difference["summary"],
+        difference.summary,
         [
             trace | {"textposition": "outside", "cliponaxis": False, "width": 0.6, "hoverinfo": "skip"},
             thread | {"hoverinfo": "skip", "zorder": -1},
@@ -137,29 +135,29 @@ def _waterfall(difference: Entry, before: str, after: str) -> Figure:
     )
 
 
-def startup(configs: Sequence[Entry], labels: Labels) -> Panel | None:
+def startup(configs: Sequence[ConfigReport], labels: Labels) -> Panel | None:
     if not (every := [config for config in configs if startup_total(config)]):
         return None
     started = most_unlike(every, _MOST_UNLIKE, startup_total)
-    traces = stacked([config["startup_ms"] for config in started], _STARTUP)
+    traces = stacked([config.startup_ms for config in started], _STARTUP)
     yaxis = rows_axis([name_of(config, labels) for config in started])
-    on_cuda = any(config["startup_ms"]["cuda_context"] is not None for config in started)
+    on_cuda = any(config.startup_ms["cuda_context"] is not None for config in started)
     caption = _PICKED * (len(started) < len(every)) + "No CUDA context was measured." * (not on_cuda)
     return one_view(figure(caption, traces, rows_height(len(started)), barmode="stack", xaxis=axis("ms"), yaxis=yaxis))
 
 
-def memory(configs: Sequence[Entry], labels: Labels) -> Panel | None:
-    every = [config for config in configs if any((config["memory"] or {}).values())]
+def memory(configs: Sequence[ConfigReport], labels: Labels) -> Panel | None:
+    every = [config for config in configs if any(peaks(config).values())]
     if len(every) < 2:
         return None
-    measured = most_unlike(every, _MOST_UNLIKE, lambda config: sum(filter(None, config["memory"].values())))
+    measured = most_unlike(every, _MOST_UNLIKE, lambda config: sum(filter(None, peaks(config).values())))
     traces = []
     for key, colour in (
         ("host_peak_bytes", NEUTRAL),
         ("gpu_reserved_bytes", "#39424f"),
         ("gpu_context_bytes", COLOURS["cuda_context"]),
     ):
-        sizes = [config["memory"].get(key) for config in measured]
+        sizes = [peaks(config)[key] for config in measured]
         hover = [f"{MEMORY[key]}: {wording.size(size or 0)}" for size in sizes]
         traces += [bars(MEMORY[key], [size and size / 1e9 for size in sizes], colour, hover)] * any(sizes)
     yaxis = rows_axis([name_of(config, labels) for config in measured])

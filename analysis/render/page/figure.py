@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stallscope.schema.causes import COLOURS
+
 from ... import wording
 from ..blocks import printable
-from ..palette import COLOURS
 
 Figure = dict[str, Any]
 INK = "#1c2330"

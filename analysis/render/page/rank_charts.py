@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from stallscope.schema.causes import COLOURS
+from stallscope.schema.report import ConfigReport
 from stallscope.schema.tables import STEP_PARTS
 
 from ... import wording
 from ...attribution.timeline import RankTimeline, Row, read_timelines
 from ...attribution.verdict import VERDICT_SHARE
 from ...report.closeup import Closeup, RankInStep
-from ...report.trials import Entry
 from ..labels import Labels
-from ..palette import COLOURS
 from .figure import NEUTRAL, PALE, Figure, Panel, axis, figure, label, rows_axis, rows_height
 
 _OWN, _WAITING = "own work", "waiting for a later rank"
@@ -23,8 +23,8 @@ _SCALE = [[0, "#f7f8fa"], [0.3, "#aeb8c6"], [1, "#10151d"]]
 Span = tuple[str, float, float, str]  # what, from and for how many milliseconds, and the text on hovering
 
 
-def panel(configs: Sequence[Entry], labels: Labels, closeups: Mapping[str, Closeup]) -> Panel:
-    shown = [(config, closeups[config["id"]]) for config in configs if config["id"] in closeups]
+def panel(configs: Sequence[ConfigReport], labels: Labels, closeups: Mapping[str, Closeup]) -> Panel:
+    shown = [(config, closeups[config.id]) for config in configs if config.id in closeups]
     return Panel({labels.long(config): [*_heat_map(each), _steps(each), *_timeline(each)] for config, each in shown})
 
 

@@ -7,6 +7,7 @@ from stallscope.analysis.predict import predict_run
 from stallscope.analysis.predict.events import Clock, Cores
 from stallscope.analysis.predict.replay import Pipeline, Rank, Step, Traffic, Transfer, Workers, replay
 from stallscope.analysis.report.build import build_report
+from stallscope.analysis.report.plain import to_builtins
 from stallscope.errors import InputError
 from tests.support.made_up import Job, write
 
@@ -22,8 +23,8 @@ def run(tmp_path):
 
 def step_ms(path, settings=None, without=()):
     prediction = predict_run(path, settings, without)
-    assert prediction["low_ms"] < prediction["step_ms"] < prediction["high_ms"]
-    return prediction["step_ms"]
+    assert prediction.low_ms < prediction.step_ms < prediction.high_ms
+    return prediction.step_ms
 
 
 def test_threads_share_the_cores_and_speed_up_as_others_end():
@@ -45,8 +46,8 @@ def test_workers_hide_decoding_until_compute_is_the_limit(run):
     assert step_ms(path, {WORKERS: 1}) == approx(101, rel=0.02)
     assert step_ms(path, {WORKERS: 2}) == approx(50.5, rel=0.03)
     assert step_ms(path, {WORKERS: 8}) == approx(30 + RECEIVE, rel=0.02)
-    assert predict_run(path, {WORKERS: 2})["next_bottleneck"]["cause"] == "preprocess"
-    assert predict_run(path, {WORKERS: 8})["next_bottleneck"]["cause"] == "compute"
+    assert predict_run(path, {WORKERS: 2}).next_bottleneck.cause == "preprocess"
+    assert predict_run(path, {WORKERS: 8}).next_bottleneck.cause == "compute"
 
 
 def test_workers_gain_nothing_on_cores_that_are_busy_unless_they_only_wait(run):
@@ -63,9 +64,9 @@ def test_workers_that_restart_in_short_epochs_cost_more_than_they_gain(run):
 
 def test_readers_share_their_hosts_disk_and_the_interval_covers_a_disk_that_scales(run):
     prediction = predict_run(run(disk=60), {WORKERS: 4})
-    assert prediction["step_ms"] == approx(60, rel=0.04)
-    assert prediction["low_ms"] < 30 + RECEIVE and prediction["high_ms"] > 85
-    assert prediction["next_bottleneck"]["cause"] == "disk_io" and prediction["extrapolated"]
+    assert prediction.step_ms == approx(60, rel=0.04)
+    assert prediction.low_ms < 30 + RECEIVE and prediction.high_ms > 85
+    assert prediction.next_bottleneck.cause == "disk_io" and prediction.extrapolated
 
 
 def test_a_cgroups_limit_on_reads_is_the_pace_that_workers_reach(run):
@@ -140,14 +141,14 @@ def test_a_gpu_gains_only_the_part_of_a_wait_that_it_felt(run):
 
 def test_neighbours_are_replayed_and_can_be_taken_away(run):
     prediction = predict_run(run(neighbours=30), without=["cpu_contention"])
-    assert prediction["replay"]["error"] == approx(0, abs=0.001) and prediction["step_ms"] == approx(30)
+    assert prediction.replay.error == approx(0, abs=0.001) and prediction.step_ms == approx(30)
 
 
 def test_1024_ranks_wait_for_the_slowest_and_are_marked_as_extrapolation(run):
     prediction = predict_run(run(**GPUS, jitter=(0, 0, 0, 0, 20)), {"nodes": 128, "ranks_per_node": 8})
-    assert prediction["step_ms"] == approx(50 + 160, rel=0.01)
-    assert prediction["ranks"] == 1024 and prediction["extrapolated"]
-    assert prediction["samples_per_s"] == approx(8 * 1024 / prediction["step_ms"] * 1000)
+    assert prediction.step_ms == approx(50 + 160, rel=0.01)
+    assert prediction.ranks == 1024 and prediction.extrapolated
+    assert prediction.samples_per_s == approx(8 * 1024 / prediction.step_ms * 1000)
 
 
 def test_nodes_on_one_machine_share_its_cores(run):
@@ -167,10 +168,10 @@ def test_a_long_run_is_sampled_without_losing_its_rare_stalls_or_its_slow_rank(r
 def test_the_model_declines_a_run_that_it_cannot_replay(run):
     path = run(decode=30, unexplained=20)
     prediction = predict_run(path, without=["preprocess"])
-    assert prediction["replay"]["error"] == approx(-0.25) and "-25%" in prediction["declined"]
-    assert prediction["step_ms"] is prediction["low_ms"] is prediction["high_ms"] is None
+    assert prediction.replay.error == approx(-0.25) and "-25%" in prediction.declined
+    assert prediction.step_ms is prediction.low_ms is prediction.high_ms is None
     assert [each["predicted_gain_ms"] for each in build_report(path)["trials"][0]["findings"]] == [None]
-    json.dumps(prediction, allow_nan=False)
+    json.dumps(to_builtins(prediction), allow_nan=False)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.synthetic import Job
 from stallscope.analysis.render import page
-from stallscope.analysis.render.palette import COLOURS
+from stallscope.schema.causes import COLOURS
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]

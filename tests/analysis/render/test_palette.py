@@ -3,8 +3,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from stallscope.analysis.render.palette import COLOURS
 from stallscope.schema import CAUSES
+from stallscope.schema.causes import COLOURS
 
 # How linear RGB looks to each kind of eye: the model of Machado, Oliveira and Fernandes (2009), at full severity.
 EYES = {

@@ -36,8 +36,8 @@ def test_tune_gives_a_waiting_loader_workers_and_leaves_an_ordinary_run(tuned):
     assert result["outcome"] == "improved" and result["confirmation"]["gain_interval"][0] > 0
     workers = result["settings"]["loader.num_workers"]
     (edit,) = result["edits"]
-    assert SCRIPT.read_text().splitlines()[edit["line"] - 1] == edit["old"]
-    assert edit["new"].startswith(f"loader = DataLoader(Remote(), batch_size=1, num_workers={workers}")
+    assert SCRIPT.read_text().splitlines()[edit.line - 1] == edit.old
+    assert edit.new.startswith(f"loader = DataLoader(Remote(), batch_size=1, num_workers={workers}")
     assert len(build_report(out)["trials"]) == result["trials"] <= 9
     assert (out / "report.html").is_file() and json.loads((out / "tuning.json").read_text()) == result
 
@@ -45,8 +45,8 @@ def test_tune_gives_a_waiting_loader_workers_and_leaves_an_ordinary_run(tuned):
 def test_predict_answers_from_a_real_run(tuned):
     done = stallscope("predict", tuned[0], "--set", "loader.num_workers=4", "--format", "json")
     prediction = json.loads(done.stdout)
-    assert prediction["format"] == 1 and prediction["low_ms"] < prediction["step_ms"] < prediction["high_ms"]
-    assert prediction["step_ms"] < prediction["recorded_ms"] - 30  # of the 60 ms that the loader sleeps
+    assert prediction.format == 1 and prediction.low_ms < prediction.step_ms < prediction.high_ms
+    assert prediction.step_ms < prediction.recorded_ms - 30  # of the 60 ms that the loader sleeps
 
 
 def test_predict_prints_its_interval_its_replay_and_what_is_extrapolated(tmp_path):
@@ -85,4 +85,4 @@ def test_the_interval_for_a_profiler_trace_holds_what_workers_really_gained(tmp_
         [KINETO / "resnet50_num_workers_0" / "worker0.1623143089861.pt.trace.json.gz"], tmp_path / "run", print
     )
     prediction = predict_run(tmp_path / "run", without="input_other")
-    assert prediction["low_ms"] < 141.068 < prediction["high_ms"] and "most to expect" in prediction["notes"][0]
+    assert prediction.low_ms < 141.068 < prediction.high_ms and "most to expect" in prediction.notes[0]

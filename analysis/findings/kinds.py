@@ -1,0 +1,61 @@
+"""The closed set of findings. A new one is a row here, and a rule that yields it."""
+
+from stallscope.schema.causes import parts_of
+
+_READING, _STARVED = ("loader_storage", "read"), parts_of("cpu_contention")
+
+
+class Kind:
+    """`parts` are the parts of the budget that a finding of this kind puts at stake, if it is about any."""
+
+    def __init__(self, meaning: str, *parts: str) -> None:
+        self.meaning, self.parts = meaning, parts
+
+
+KINDS = {
+    "slow_storage": Kind("Reading samples waits for storage.", *_READING),
+    "page_faults": Kind("Memory-mapped data is not in the page cache.", *_READING),
+    "checkpoint_writes": Kind("The loop waits for files to be written.", "checkpoint"),
+    "heavy_preprocessing": Kind("Making batches takes more CPU time than the workers can hide.", "preprocess"),
+    "slow_sampler": Kind(
+        "Choosing each batch's indices takes time, which workers cannot hide.", "sampler", "sampler_blocked"
+    ),
+    "worker_restarts": Kind("Loader workers start again in every epoch.", "worker_start"),
+    "batch_transfer": Kind("Moving finished batches from the workers to the rank is slow.", "batch_transfer"),
+    "input_wait": Kind("The loader blocks on something that is not a disk.", "input_other"),
+    "cpu_quota": Kind("A CPU quota holds the job back.", *_STARVED),
+    "narrow_affinity": Kind("The job is confined to fewer cores than it needs.", *_STARVED),
+    "too_many_threads": Kind("The ranks' threads outnumber the cores.", *_STARVED),
+    "too_few_cores": Kind("Ranks and loader workers outnumber the cores.", *_STARVED),
+    "busy_neighbours": Kind("Something outside the ranks and workers takes the cores.", *_STARVED),
+    "slow_link": Kind("Collectives are limited by bandwidth.", "transfer"),
+    "repeated_reductions": Kind("Gradients are reduced several times in one step.", "transfer"),
+    "small_collectives": Kind("Many small collectives are limited by latency.", "transfer"),
+    "slow_rank": Kind("One rank computes more slowly than the others.", "straggler"),
+    "uneven_work": Kind("Ranks take turns at being the slowest.", "straggler"),
+    "garbage_collection": Kind("Python's garbage collector pauses the loop.", "gc"),
+    "blocking_call": Kind("Something in the loop blocks, such as a logger.", "blocked"),
+    "blocked_in_model": Kind("Something inside the model's calls blocks, and counts as compute."),
+    "python_overhead": Kind("Python between the passes takes time.", "host"),
+    "rare_stalls": Kind("A few long steps weigh on the mean."),
+    "memory_growth": Kind("Loader workers' memory grows."),
+    "shm_nearly_full": Kind("`/dev/shm` is close to full."),
+    "swapping": Kind("The node swapped during the trial."),
+    "unsharded_loader": Kind("Ranks train on the same data."),
+    "constant_sampler_epoch": Kind("Every epoch has the same order."),
+    "exposed_copies": Kind("The GPU waits for copies from the host.", "h2d"),
+    "pageable_non_blocking": Kind("Non-blocking copies are made from pageable memory."),
+    "sync_after_copy": Kind("A sync comes right after a non-blocking copy."),
+    "host_syncs": Kind("The host waits for the GPU many times a step."),
+    "host_paced_compute": Kind("The GPU keeps up with the launches, so part of `compute` may be idle time."),
+    "driver_allocations": Kind("The allocator calls the driver during steps.", "cuda_context"),
+    "kernel_loading": Kind("Kernels are loaded during steps.", "cuda_context"),
+    "slow_cuda_start": Kind("CUDA is slow to start, or compiles PTX."),
+    "stray_contexts": Kind("Ranks have contexts on GPUs that they do not train on."),
+    "worker_contexts": Kind("Loader workers have CUDA contexts."),
+    "shared_gpu": Kind("A rank shares its GPU with another rank or process."),
+    "context_memory": Kind("A context holds much GPU memory, or is not needed."),
+    "pinned_memory": Kind("Pinned memory threatens the host."),
+    "nccl_over_tcp": Kind("NCCL uses TCP sockets."),
+    "setting_without_effect": Kind("A setting reached nothing."),
+}

@@ -1,0 +1,92 @@
+"""A report as flat frames, for the library and for CSV. NaN means not measured."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from stallscope.schema import CAUSES
+from stallscope.schema.report import ConfigReport, Finding, Report, TrialReport, total
+
+from ..comparison.repeats import PACE
+
+Entries = Sequence[TrialReport] | Sequence[ConfigReport]
+_FINDING = ["kind", "cause", "at_stake_ms", "predicted_gain_ms", "rank", "host", "summary", "next_step"]
+
+
+def configs(report: Report, settings_type: type | None = None) -> pd.DataFrame:
+    """A row for each config, with a column for each setting. Their types are inferred, unless one is given."""
+    entries, found = report.configs, [config.difference for config in report.configs]
+    state = _columns(entries, "status", "baseline", "repeats", "failed")
+    state.insert(2, "best", [report.best is not None and report.best.config == config.id for config in entries])
+    steps = [config.intervals.step_ms or (None, None) for config in entries]
+    parts = (
+        _columns(entries, "id").rename(columns={"id": "config"}),
+        _settings(report, entries, settings_type),
+        state,
+        _measures(entries),
+        pd.DataFrame(steps, columns=["step_low_ms", "step_high_ms"], dtype=float),
+        _columns(found, "slowdown", "significant").astype({"slowdown": float}),
+        _by_cause([each and each.delta_ms for each in found]).add_prefix("delta_").add_suffix("_ms"),
+    )
+    void = [" ".join(config.void_settings) for config in entries]
+    return pd.concat(parts, axis=1).assign(without_effect=void, source=report.source)
+
+
+def trials(report: Report) -> pd.DataFrame:
+    """A row for each trial, failed ones too."""
+    entries = report.trials
+    names = _columns(entries, "id", "config", "repeat").rename(columns={"id": "trial"})
+    frame = pd.concat((names, _settings(report, entries), _columns(entries, "status"), _measures(entries)), axis=1)
+    return frame.assign(failure=[trial.failure and trial.failure["message"] for trial in entries])
+
+
+def budgets(report: Report) -> pd.DataFrame:
+    """A row for each config and cause. A config's `ms` add up to its step."""
+    entries = report.configs
+    spent, intervals = _by_cause([config.budget_ms for config in entries]), [c.intervals.budget_ms for c in entries]
+    wide = {
+        "ms": spent,
+        "share": spent.div(_columns(entries, "step_ms")["step_ms"].astype(float), axis=0),
+        "low_ms": _by_cause([{cause: ends and ends[0] for cause, ends in each.items()} for each in intervals]),
+        "high_ms": _by_cause([{cause: ends and ends[1] for cause, ends in each.items()} for each in intervals]),
+        "delta_ms": _by_cause([config.difference and config.difference.delta_ms for config in entries]),
+    }
+    index = pd.MultiIndex.from_product([[config.id for config in entries], CAUSES], names=["config", "cause"])
+    return pd.DataFrame({name: frame.to_numpy().ravel() for name, frame in wide.items()}, index).reset_index()
+
+
+def findings(report: Report) -> pd.DataFrame:
+    """A row for each finding of each config."""
+    found: list[Finding] = [finding for config in report.configs for finding in config.findings]
+    frame = _columns(found, *_FINDING, "settings", "evidence").astype(
+        {"at_stake_ms": float, "predicted_gain_ms": float}
+    )
+    frame.insert(0, "config", [config.id for config in report.configs for _ in config.findings])
+    return frame
+
+
+def _columns(entries: Sequence[object], *fields: str) -> pd.DataFrame:
+    return pd.DataFrame([[entry and getattr(entry, name) for name in fields] for entry in entries], columns=fields)
+
+
+def _by_cause(budgets_ms: Sequence[object]) -> pd.DataFrame:
+    return pd.DataFrame([each or {} for each in budgets_ms], columns=CAUSES, dtype=float)
+
+
+def _settings(report: Report, entries: Entries, dtype: type | None = None) -> pd.DataFrame:
+    keys = dict.fromkeys(key for config in report.configs for key in config.settings)
+    columns = {key: [entry.settings.get(key) for entry in entries] for key in keys}
+    return pd.DataFrame(columns, range(len(entries)), dtype=dtype)
+
+
+def _measures(entries: Entries) -> pd.DataFrame:
+    verdicts = _columns([entry.verdict for entry in entries], "cause", "rank", "summary")
+    parts = (
+        _columns(entries, "ranks", "steps"),
+        _columns(entries, *PACE).astype(float),
+        _by_cause([entry.budget_ms for entry in entries]).add_suffix("_ms"),
+        pd.Series([total(entry.startup_ms) for entry in entries], name="startup_ms", dtype=float),
+        _columns([entry.memory for entry in entries], "host_peak_bytes").astype(float),
+        verdicts.set_axis(["verdict", "verdict_rank", "verdict_summary"], axis=1),
+    )
+    return pd.concat(parts, axis=1)

@@ -1,0 +1,114 @@
+"""The results of `predict` and `tune`. Their JSON has these keys. Times are per step."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from . import Settings
+from .report import Verdict
+from .studies import Interval
+
+
+class ReplayCheck(Struct):
+    """The model's replay of the run as it was. Past an `error` of `limit`, it declines."""
+
+    step_ms: float
+    error: float
+    limit: float
+
+
+class Bottleneck(Struct):
+    cause: str
+    cost_ms: float
+
+
+class Prediction(Struct, kw_only=True):
+    """The predicted figures are None where the model has `declined`."""
+
+    format: int
+    config: str
+    settings: Settings
+    without: list[str]
+    step_ms: float | None = None
+    low_ms: float | None = None
+    high_ms: float | None = None
+    gain_ms: float | None = None
+    ranks: int | None = None
+    samples_per_s: float | None = None
+    next_bottleneck: Bottleneck | None = None
+    recorded_ms: float
+    recorded_samples_per_s: float | None
+    replay: ReplayCheck
+    declined: str | None
+    extrapolated: bool
+    extrapolation: list[str]
+    notes: list[str]
+    summary: str = ""
+
+
+class Edit(Struct):
+    """`old` and `new` are whole lines from `line` on. Without them, `summary` alone says what to do."""
+
+    summary: str
+    file: str | None
+    line: int | None
+    old: str | None
+    new: str | None
+
+
+class Confirmation(Struct, kw_only=True):
+    """Fresh, interleaved trials of the baseline and the winner. Gains are shares of the baseline's step."""
+
+    config: str
+    settings: Settings
+    baseline_steps_ms: list[float]
+    steps_ms: list[float]
+    step_ms: float
+    predicted_gain: float | None
+    gain: float | None
+    gain_interval: Interval | None
+    failed: int
+
+
+class TriedChange(Struct, kw_only=True):
+    config: str
+    settings: Settings
+    reason: str
+    predicted_ms: float | None
+    step_ms: float | None
+    memory_bytes: float | None
+    status: Literal["ok", "failed", "over memory"]
+
+
+class TriedRule(Struct, kw_only=True):
+    rule: str
+    settings: Settings
+    predicted_ms: float | None
+    step_ms: float | None
+    note: str | None
+
+
+class HardwareAdvice(Struct):
+    cause: str
+    hardware: str
+    gain_ms: float | None  # the most that it could bring
+
+
+class Tuning(Struct, kw_only=True):
+    format: int
+    run: str
+    outcome: Literal["improved", "no change", "unconfirmed"]
+    settings: Settings
+    baseline_ms: float
+    verdict: Verdict
+    confirmation: Confirmation | None
+    edits: list[Edit]
+    consequences: list[str]
+    tried: list[TriedChange]
+    rules_of_thumb: list[TriedRule]
+    hardware: list[HardwareAdvice]
+    trials: int
+    seconds: float
+    memory_limit_bytes: float | None
+    notes: list[str]
+    summary: str = ""

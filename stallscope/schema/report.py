@@ -1,0 +1,253 @@
+"""The report on a run, and the comparison of two. Their JSON has these keys, and None means not measured."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from . import Settings
+from .gpu_report import GpuSummary
+from .records import Effect, Failure
+from .studies import Basis, Interval, Studies
+
+Times = dict[str, float | None]  # milliseconds, by cause or by part
+
+
+def total(times: Times, keys: Sequence[str] | None = None) -> float | None:
+    """The sum of the times that were measured, or of those with these keys. None if there are none."""
+    measured = [value for key, value in times.items() if value is not None and (keys is None or key in keys)]
+    return sum(measured) if measured else None
+
+
+class Verdict(Struct):
+    """The cause to look at first, and the rank or host that alone has it. With no `cause`, `summary` says why."""
+
+    cause: str | None
+    rank: int | None
+    host: str | None
+    summary: str
+
+
+class StartupVerdict(Struct):
+    """The largest part of start-up."""
+
+    cause: str | None
+    summary: str
+
+
+class Finding(Struct, kw_only=True):
+    """Something worth knowing. Its times are per step, and `settings` would try `next_step`."""
+
+    kind: str
+    cause: str | None = None
+    at_stake_ms: float | None = None
+    rank: int | None = None
+    host: str | None = None
+    summary: str
+    evidence: dict[str, Any]
+    next_step: str
+    settings: Settings
+    predicted_gain_ms: float | None = None
+
+
+class CollectiveTraffic(Struct):
+    """One kind of collective, per step and rank."""
+
+    count: float
+    payload_bytes: float
+    bus_bytes: float
+    transfer_ms: float
+
+
+class Traffic(Struct, kw_only=True):
+    """The collectives on the critical path, per step and rank."""
+
+    backend: str | None
+    collectives_per_step: float
+    payload_bytes_per_step: float
+    exposed_ms: float
+    transfer_ms: float | None
+    bus_bits_per_s: float | None
+    kinds: dict[str, CollectiveTraffic]
+
+
+class Memory(Struct, kw_only=True):
+    """Peaks on the fullest node and GPU. The host's is the PSS of the ranks and their loader workers."""
+
+    host_peak_bytes: float | None = None
+    shm_peak_bytes: float | None = None
+    swap_peak_bytes: float | None = None
+    gpu_context_bytes: float | None = None
+    gpu_reserved_bytes: float | None = None
+    gpu_pinned_bytes: float | None = None
+
+
+class Profile(Struct):
+    """The steps that ran under torch.profiler."""
+
+    steps: float
+    step_ms: float
+    budget_ms: Times
+    gpu: GpuSummary | None
+
+
+class Pace(Struct, kw_only=True):
+    """How fast the measured steps ran. Samples are over all ranks, and validation is per step."""
+
+    step_ms: float | None = None
+    step_median_ms: float | None = None
+    step_max_ms: float | None = None
+    validation_ms: float | None = None
+    samples_per_step: float | None = None
+    samples_per_s: float | None = None
+    epoch_s: float | None = None
+
+
+class Measurements(Pace, kw_only=True):
+    """What a trial and a config both have. `budget_ms` adds up to `step_ms`."""
+
+    id: str
+    status: Literal["ok", "failed", "not run"]
+    settings: Settings
+    effective: dict[str, Effect]
+    hosts: list[str]
+    steps: int
+    budget_ms: Times
+    startup_ms: Times
+    verdict: Verdict
+    startup_verdict: StartupVerdict
+    findings: list[Finding]
+    notes: list[str]
+    network: Traffic | None = None
+    gpu: GpuSummary | None = None
+    profile: Profile | None = None
+
+    @property
+    def mean_ms(self) -> float:
+        """`step_ms`, where steps are known to have been measured."""
+        assert self.step_ms is not None
+        return self.step_ms
+
+    @property
+    def void_settings(self) -> list[str]:
+        """The keys of the settings that reached nothing."""
+        return [key for key, effect in self.effective.items() if not effect["applied"]]
+
+
+class TrialReport(Measurements, kw_only=True):
+    """One run of one config."""
+
+    config: str
+    repeat: int
+    ranks: int
+    failure: Failure | None
+    cached_fraction: dict[str, float | None] | None
+    cuda_startup_ms: Times
+    memory: Memory
+    machines: list[dict[str, Any]]
+    versions: dict[str, str]
+
+
+class Intervals(Struct):
+    """95% intervals over a config's repeats."""
+
+    step_ms: Interval | None
+    samples_per_s: Interval | None
+    budget_ms: dict[str, Interval | None]
+
+
+class BeforeAndAfter(Struct):
+    base: float
+    new: float
+
+
+class Throughputs(Struct):
+    base: float | None
+    new: float | None
+
+
+class Difference(Struct, kw_only=True):
+    """New minus base. A `slowdown` of 0.2 is 20% more time per `basis`.
+
+    It is `significant` exactly when `slowdown_interval` excludes zero. Both are None with too few repeats.
+    """
+
+    step_ms: BeforeAndAfter
+    samples_per_s: Throughputs
+    delta_ms: Times
+    startup_delta_ms: Times
+    cuda_startup_delta_ms: Times
+    memory_delta_bytes: dict[str, float | None]
+    basis: Basis
+    slowdown: float
+    slowdown_interval: Interval | None
+    significant: bool | None
+    changed: Settings
+    without_effect: Settings
+    summary: str
+
+
+class ConfigReport(Measurements, kw_only=True):
+    """The means over a config's successful trials."""
+
+    trials: list[str]
+    repeats: int
+    failed: int
+    ranks: int | None
+    intervals: Intervals
+    cuda_startup_ms: Times | None = None
+    memory: Memory | None = None
+    baseline: bool = False
+    difference: Difference | None = None
+
+    @property
+    def world_size(self) -> int:
+        """`ranks`, where a trial is known to have run."""
+        assert self.ranks is not None
+        return self.ranks
+
+
+class Best(Struct):
+    """The fastest config that beats the baseline, and the configs that cannot be told from it."""
+
+    config: str
+    settings: Settings
+    speedup: float
+    tied_with: list[str]
+
+
+class Report(Struct, kw_only=True):
+    """What `stallscope report --format json` prints. The first config is the baseline."""
+
+    format: int
+    source: str | None
+    script: str | None
+    args: list[str]
+    trials: list[TrialReport]
+    configs: list[ConfigReport]
+    best: Best | None
+    studies: Studies
+    notes: list[str]
+
+
+class ComparedConfig(ConfigReport, kw_only=True):
+    path: str
+
+
+class Gate(Struct):
+    """The outcome of `--fail-if-slower`. It is `conclusive` where the repeats bear it out."""
+
+    limit: float
+    passed: bool
+    conclusive: bool
+    summary: str
+
+
+class Comparison(Difference, kw_only=True):
+    """What `stallscope compare --format json` prints."""
+
+    format: int
+    base: ComparedConfig
+    new: ComparedConfig
+    warnings: list[str]
+    gate: Gate | None = None
