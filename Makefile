@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test wheel-test cluster-test cuda-model-test lint
+.PHONY: install demo test wheel-test cluster-test cuda-model-test lint reference
 
 install: .venv/installed
 
@@ -40,3 +40,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The JSON Schemas and the manual's tables that are made from the code.
+reference: install
+	$(BIN)/python -m stallscope.orchestrator.sweep.reference docs
+	$(BIN)/python -c 'import json, msgspec; from stallscope.schema.report import Report; \
+		print(json.dumps(msgspec.json.schema(Report), indent=1))' >docs/report.schema.json

@@ -88,7 +88,7 @@ def _summary(found: Difference) -> str:
 def _explanation(found: Difference) -> str:
     steps, rates = found.step_ms, found.samples_per_s
     if found.basis == "sample":
-        return f"Throughput went from {rates.base:,.1f} to {rates.new:,.1f} samples/s, with another batch size."
+        return f"Throughput went from {rates.base:,.1f} to {rates.new:,.1f} samples/s, with another global batch."
     sign = 1 if steps.new > steps.base else -1
     cause = max(found.delta_ms, key=lambda name: sign * (found.delta_ms[name] or 0))
     moved = f"{'+' if sign > 0 else '-'}{wording.ms(abs(found.delta_ms[cause] or 0))}"

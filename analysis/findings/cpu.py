@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stallscope.schema.causes import parts_of
+from stallscope.schema.facts import Machine
 from stallscope.schema.report import Finding
 from stallscope.settings.kinds import core_list
 
@@ -41,7 +42,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
 
 
 def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
-    machine = next((each for each in evidence.trial.machines if each["host"] == cores.host), {})
+    machine = next((each for each in evidence.trial.machines if each["host"] == cores.host), Machine(host=cores.host))
     workers, allowed = evidence.workers, len(cores.affinity)
     loading_thread = evidence.trial.loads_in_background and not workers
     wanted = cores.ranks * (cores.threads + workers + loading_thread)

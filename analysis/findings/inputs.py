@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stallscope.schema.facts import Loader
 from stallscope.schema.report import Finding
 
 from .. import wording
@@ -117,7 +118,7 @@ def _sampler(evidence: TimedEvidence) -> Finding:
 
 
 def _restarts(evidence: TimedEvidence) -> Finding:
-    loader = max(
+    loader: Loader = max(
         (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default={}
     )
     epochs, method = loader.get("epochs"), loader.get("start_method")
@@ -126,7 +127,7 @@ def _restarts(evidence: TimedEvidence) -> Finding:
         summary = "A loader that the steps do not train on starts its workers during them."
     facts = {"epochs": epochs, "start_method": method, "batches_per_epoch": loader.get("batches_per_epoch")}
     taken = float(_per_step(evidence, "batch_bytes").max() / max(1, evidence.budget.batches["batch_bytes"].max()))
-    if (epochs or 0) > evidence.budget.grid.steps[-1] and (facts["batches_per_epoch"] or 0) > 2 * taken:
+    if (epochs or 0) > evidence.budget.grid.steps[-1] and (loader.get("batches_per_epoch") or 0) > 2 * taken:
         summary = f"The loader is opened anew in every step, and each time its workers start ({method}) or reset."
         return finding("worker_restarts", summary, "Keep one iterator, in place of next(iter(loader)).", **facts)
     if loader.get("persistent_workers"):

@@ -1,11 +1,11 @@
 """The sections on traffic, memory, GPUs and hardware."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from stallscope.schema.facts import Machine
 from stallscope.schema.gpu_report import Calls, GpuSummary
 from stallscope.schema.report import ConfigReport, Memory, TrialReport
 
@@ -118,31 +118,28 @@ def profiled(configs: Sequence[ConfigReport]) -> list[Block]:
     return [Table(["id", "step ms", "budget ms"], "lrw", rows), key] if rows else []
 
 
-def _known(write: Callable[[dict[str, Any]], str], *keys: str) -> Callable[[dict[str, Any]], str | Text]:
-    return lambda machine: write(machine) if all(machine.get(key) for key in keys) else NOT_MEASURED
-
-
-_MACHINE = {
-    "CPU": _known(lambda machine: machine["cpu_model"], "cpu_model"),
-    "cores": _known(
-        lambda m: f"{m['physical_cores']} physical, {m['logical_cores']} logical", "physical_cores", "logical_cores"
-    ),
-    "allowed": _known(
-        lambda m: str(m["allowed_cores"]) + (f", quota {m['cpu_quota']:g}" if m.get("cpu_quota") else ""),
-        "allowed_cores",
-    ),
-    "memory": _known(lambda machine: wording.size(machine["memory_bytes"]), "memory_bytes"),
-    "/dev/shm": _known(lambda machine: wording.size(machine["shm_bytes"]), "shm_bytes"),
-    "kernel": _known(lambda machine: machine["kernel"], "kernel"),
-}
+def _machine_cells(machine: Machine) -> tuple[str | Text, ...]:
+    physical, logical = machine.get("physical_cores"), machine.get("logical_cores")
+    allowed, quota = machine.get("allowed_cores"), machine.get("cpu_quota")
+    cells = (
+        machine.get("cpu_model"),
+        f"{physical} physical, {logical} logical" if physical and logical else None,
+        f"{allowed}, quota {quota:g}" if allowed and quota else str(allowed or ""),
+        figures.size(machine.get("memory_bytes")),
+        figures.size(machine.get("shm_bytes")),
+        machine.get("kernel"),
+    )
+    return tuple(cell or NOT_MEASURED for cell in cells)
 
 
 def hardware(trials: Sequence[TrialReport]) -> list[Block]:
     """Hosts that are alike share a row."""
     alike = defaultdict(list)
     for host, machine in {machine["host"]: machine for trial in trials for machine in trial.machines}.items():
-        alike[tuple(read(machine) for read in _MACHINE.values())].append(str(host))
+        alike[_machine_cells(machine)].append(str(host))
     rows: list[list[Cell]] = [[figures.listed(hosts, 3), *cells] for cells, hosts in alike.items()]
-    blocks: list[Block] = [Table(["hosts", *_MACHINE], "wwlrrrw", rows)] if rows else []
+    blocks: list[Block] = (
+        [Table(["hosts", "CPU", "cores", "allowed", "memory", "/dev/shm", "kernel"], "wwlrrrw", rows)] if rows else []
+    )
     versions = dict.fromkeys(f"{name} {version}" for trial in trials for name, version in trial.versions.items())
     return blocks + ([Text(", ".join(versions), "faint")] if versions else [])

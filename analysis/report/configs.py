@@ -63,10 +63,16 @@ def _mean_blocks(trials: Sequence[TrialReport]) -> dict[str, Any]:
     firsts = flat.bfill().iloc[0].astype(object)
     values = firsts.where(firsts.notna(), None).to_dict() | as_times(flat.select_dtypes("number").mean())
     nested: dict[str, Any] = {}
-    for name in sorted(values, reverse=True):  # a block's keys come before the null that stands for it in other trials
+    for name in values:
         *path, last = name.split("/")
-        reduce(lambda block, key: block.setdefault(key, {}), path, nested).setdefault(last, values[name])
+        reduce(_inner, path, nested).setdefault(last, values[name])
     return {key: msgspec.convert(nested[key], kind) for key, kind in _BLOCKS.items()}
+
+
+def _inner(block: dict[str, Any], key: str) -> dict[str, Any]:
+    """A block that one trial has takes the place of the null that another has."""
+    block[key] = block.get(key) or {}
+    return block[key]
 
 
 def _verdict(budget_ms: Times, step_ms: float, trials: Sequence[TrialReport]) -> Verdict:

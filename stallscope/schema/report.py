@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from . import Settings
+from .facts import Machine
 from .gpu_report import GpuSummary
 from .records import Effect, Failure
 from .studies import Basis, Interval, Studies
@@ -144,7 +145,7 @@ class TrialReport(Measurements, kw_only=True):
     cached_fraction: dict[str, float | None] | None
     cuda_startup_ms: Times
     memory: Memory
-    machines: list[dict[str, Any]]
+    machines: list[Machine]
     versions: dict[str, str]
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from stallscope.analysis.predict import question
 from stallscope.analysis.predict.model import Model
 from stallscope.analysis.predict.scenario import LIKELY, Assumptions, Scenario
 from stallscope.schema import Settings, Value
+from stallscope.schema.facts import Machine
 
 from .trials import Result
 
@@ -48,8 +48,8 @@ class Standing:
         return max(1, round(min(allowed, local[0].get("quota") or allowed)))
 
     @property
-    def machine(self) -> dict[str, Any]:
-        return next(iter(self.result.entry.machines), {})
+    def machine(self) -> Machine:
+        return next(iter(self.result.entry.machines), Machine(host=""))
 
     def cost_ms(self, *causes: str) -> float:
         return sum(self.result.entry.budget_ms[cause] or 0 for cause in causes)
