@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from stallscope.orchestrator.sweep.plan import make_plan
 
 SCRIPT = Path(__file__).with_name("timed_ddp.py")
 WARMUP = 5
-MOST_S = 0.5
+MANY_FILES = 200_000
+MOST_S = 0.3
 LEAST_RATIO = {"torchrun": 10, "Ray Train": 30}
 
 
@@ -39,7 +41,7 @@ def ray_train(times: str) -> None:
 
 
 def launchers(session: Driver, folder: Path, times: Path) -> dict[str, Callable[[], float]]:
-    plan = make_plan(SCRIPT, [{"ranks_per_node": 2}], args=[str(times)], workdir=folder)
+    plan = make_plan(SCRIPT, [{"ranks_per_node": 2}], args=[str(times)], writable=[times.parent], workdir=folder)
 
     def timed(action: Callable[[], object]) -> float:
         began = time.perf_counter()
@@ -64,7 +66,7 @@ def measure(rounds: int, with_ray_train: int) -> tuple[dict[str, list[float]], d
     """By launcher: each trial's seconds beyond its steps, and its median steady step in ms."""
     beyond, steady = defaultdict(list), defaultdict(list)
     with Driver() as session, tempfile.TemporaryDirectory() as folder:
-        times = Path(folder, "times.json")
+        times = Path(folder, "times", "times.json")
         launch = launchers(session, Path(folder), times)
         launch["stallscope"]()  # the first trial also starts Ray and imports torch
         for number in range(rounds):
@@ -77,16 +79,49 @@ def measure(rounds: int, with_ray_train: int) -> tuple[dict[str, list[float]], d
     return beyond, steady
 
 
+def with_many_files(rounds: int) -> dict[str, list[float]]:
+    """Each trial's seconds beyond its steps, in an empty working folder and in a full one by turns."""
+    beyond = defaultdict(list)
+    with Driver() as session, tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as full:
+        for number in range(MANY_FILES):
+            path = Path(full, "images", str(number // 200), f"{number}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        os.sync()
+        for number in range(1 + 2 * rounds):
+            for name, folder in (("no files", empty), (f"{MANY_FILES:,} files", full)):
+                times = Path(folder, "times", "times.json")
+                took_s = launchers(session, Path(folder), times)["stallscope"]()
+                if number:  # the first trial in a folder also looks for its links
+                    beyond[name].append(took_s - sum(json.loads(times.read_text())))
+    return beyond
+
+
+def check_many_files(rounds: int) -> list[str]:
+    """Prints the costs, and gives the targets that were missed."""
+    beyond = with_many_files(rounds)
+    for name, costs in beyond.items():
+        print(f"{name:14} {median(costs):.2f} s beyond the steps ({min(costs):.2f} to {max(costs):.2f})")
+    few, many = beyond.values()
+    return ["a trial costs more with many files"] * (median(many) > max(few))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ray-train", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--files-only", action="store_true", help="only compare an empty working folder with a full one"
+    )
     options = parser.parse_args()
     if options.ray_train:
         return ray_train(options.ray_train)
+    missed = check_many_files(options.rounds)
+    if options.files_only:
+        sys.exit("missed: " + missed[0] if missed else 0)
     beyond, steady = measure(options.rounds, with_ray_train=2)
     ours = median(beyond["stallscope"])
-    missed = [f"a trial costs more than {MOST_S} s"] * (ours > MOST_S)
+    missed += [f"a trial costs more than {MOST_S} s"] * (ours > MOST_S)
     print(f"{'':12}{'trials':>7}{'beyond steps, s':>24}{'ratio':>8}{'steady step, ms':>24}")
     for name, costs in beyond.items():
         cells = (f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in (costs, steady[name]))

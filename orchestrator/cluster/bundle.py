@@ -12,6 +12,7 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from stallscope.errors import InputError
+from stallscope.launcher.files.scope import is_within
 
 from ..sweep.plan import WORKLOADS, Plan, workload_script
 
@@ -53,16 +54,23 @@ def gather(plan: Plan) -> Bundle:
     found = [] if workload and not any(_relative_paths(workdir, words)) else _within_limit(folders, on_nodes)
     sent = {*found, *filter(None, [script])}
     present = sent | {folder for file in sent for folder in file.parents if folder.is_relative_to(root)}
+    moved = [path for path in plan.writable if is_within(path, map(str, folders)) and path not in words]
     portable = dataclasses.replace(
         plan,
         workdir=os.path.relpath(workdir, root),
         script=os.path.relpath(script, workdir) if script else plan.script,
         data=[os.path.relpath(path, root) if Path(path) in present - on_nodes else path for path in plan.data],
+        writable=[os.path.relpath(path, root) if path in moved else path for path in plan.writable],
     )
     notes = [
         f"{word} is not sent to the cluster. Put it on every node, and give the script its absolute path there."
         for word, path in _relative_paths(workdir, words)
         if path not in present
+    ]
+    notes += [
+        f"what trials write to {os.path.relpath(path, workdir)} stays in each node's copy of the working folder. "
+        "To keep it, give the script an absolute path on the nodes."
+        for path in moved
     ]
     files = {os.path.relpath(file, root): file for file in sorted(sent)}
     return Bundle(files, {**portable.to_json(), "workload": workload}, notes)
@@ -78,6 +86,7 @@ def unpack_plan(record: dict[str, Any], folder: Path) -> Plan:
         workdir=workdir,
         script=workload_script(record["workload"]) if record["workload"] else script,
         data=[os.path.normpath(folder / path) for path in plan.data],
+        writable=[os.path.normpath(folder / path) for path in plan.writable],
     )
 
 

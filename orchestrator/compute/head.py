@@ -4,15 +4,13 @@ That also happens when the driver is killed, so nothing depends on the driver cl
 """
 
 import os
-import shutil
 import signal
 import sys
 import traceback
-from pathlib import Path
 
 from stallscope.host import reap
 from stallscope.host.machine import allowed_cores
-from stallscope.launcher.view import SCRATCH_PREFIX, remove_scratch
+from stallscope.launcher.files.scratch import remove_scratch
 
 
 def _start(folder: str) -> object:
@@ -47,9 +45,7 @@ def main(folder: str, reply: str) -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         reap.kill_descendants()
-        for scratch in Path(folder).glob(f"{SCRATCH_PREFIX}*"):
-            remove_scratch(scratch)
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_scratch(folder)
         os._exit(0)
 
 

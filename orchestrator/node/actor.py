@@ -4,7 +4,6 @@ import os
 import resource
 import socket
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,17 +11,19 @@ from pathlib import Path
 import stallscope
 from stallscope.errors import StallscopeError
 from stallscope.host import pagecache
-from stallscope.launcher import view
-from stallscope.launcher.messages import RankStart, View
+from stallscope.launcher.files.scope import is_within
+from stallscope.launcher.files.scratch import SCRATCH_PREFIX, remove_scratch
+from stallscope.launcher.messages import RankStart
 from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import Settings
-from stallscope.schema.records import RankSpec
+from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 
 from ..run.failures import RankEnd
 from . import environment
 from .fork_servers import Parent, Parents
-from .freshness import why_fresh
+from .freshness import program_files, why_fresh
+from .protection import Protection, Protections
 from .ranks import NodeRanks, Status
 
 PACKAGE = os.path.dirname(stallscope.__file__)
@@ -52,6 +53,8 @@ class Request:
     steps: int | None
     warmup: int | None
     data: list[str]
+    writable: list[str]
+    run_folder: str
     workdir: str
     fresh: bool
     profile: bool | None
@@ -65,16 +68,27 @@ class Ready:
     cached_fraction: float | None
     fresh: bool
     why_fresh: str | None
+    file_guard: FileGuard
+    why_no_overlay: str | None
+    in_a_copy: bool  # of the working folder
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Paths inside the working folder are relative to it."""
+
+    ends: list[RankEnd]
+    dropped: list[str]  # what the script changed in its own view only
+    changed: list[str]  # guarded files that really changed
 
 
 class NodeRunner:
     def __init__(self, address: str, gpus: list[str], scratch_parent: str | None) -> None:
         self._address, self._gpus = address, gpus
         self._job_folder = os.getcwd()
-        self._scratch = Path(tempfile.mkdtemp(prefix=view.SCRATCH_PREFIX, dir=scratch_parent))
+        self._scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=scratch_parent))
         self._parents = Parents(self._scratch)
-        self._roots: dict[str, str] = {}
-        self._since_ns = time.time_ns()
+        self._protections = Protections(self._scratch, scratch_parent)
         self._ranks: NodeRanks | None = None
         self._chunks: Iterator[tuple[str, bytes]] = iter(())
 
@@ -86,26 +100,30 @@ class NodeRunner:
         self._node_rank = node_rank
         address = self._address if shape(request.settings)[0] > 1 else environment.LOOPBACK
         self._env = self._environment(request, address)
+        self._protection = protection = self._protect(request)
         if request.origin.open_files:  # Ray raises it
             resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, _open_files_ceiling()))
         parent = self._parents.serving(self._env, ("torch",) if request.fresh else ("torch", "torch._dynamo"))
         reason = None if request.fresh else self._why_fresh(request, parent)
         self._fresh = request.fresh or reason is not None
         self._import_ns = 0 if self._fresh else parent.preloaded.import_ns
-        self._view = self._reset_view(request)
         state = request.settings.get("storage.cache")
         cached = pagecache.prepare(request.data, str(state) if state else None) if request.data else None
         secrets = [*request.secrets, *find_secrets(os.environ, []), *find_secrets(self._env, request.args)]
         self._ranks = NodeRanks(parent.start_supervisor(), self._scratch / "trial", Redactor(secrets))
+        self._ranks.confine(protection.for_next_trial(), protection.watcher, request.run_folder)
         port = self._ranks.listen(address if node_rank == 0 else None)
-        return Ready(socket.gethostname(), (address, port) if port else None, cached, self._fresh, reason)
+        guard = protection.confinement.guard, protection.why_no_overlay, bool(self._ranks.root)
+        return Ready(socket.gethostname(), (address, port) if port else None, cached, self._fresh, reason, *guard)
 
     def launch(self, master: tuple[str, int]) -> None:
         assert self._ranks
         request, ranks = self._request, self._ranks
         nodes, ranks_per_node = shape(request.settings)
+        workdir, denied = ranks.root + request.workdir, self._protection.confinement.denied
+        copied = not request.module and os.path.exists(ranks.root + request.script)
         spec = RankSpec(
-            script=request.script,
+            script=ranks.root + request.script if copied else request.script,
             spool=str(ranks.spool),
             args=request.args,
             module=request.module,
@@ -128,22 +146,23 @@ class NodeRunner:
                 error_file=ranks.file(rank, "json"),
             )
             log, stacks = str(ranks.file(rank, "log")), str(ranks.file(rank, "stacks"))
-            starts.append(RankStart(rank, spec, env, self._view, log, stacks, self._fresh))
+            starts.append(RankStart(rank, spec, env, workdir, denied, log, stacks, self._fresh))
         ranks.start(starts)
 
     def poll(self) -> Status:
         assert self._ranks
         return self._ranks.poll()
 
-    def finish(self, hung: bool) -> tuple[list[RankEnd], list[str]]:
-        """Ends whatever still runs. Gives how each rank ended, and the files that the script wrote into its view."""
-        if self._ranks is None:
-            return [], []
-        ends = self._ranks.stop(hung)
-        written = view.written(self._view)
-        view.reset(self._view)  # a checkpoint must not take the space that the traces need
-        self._chunks = _chunks(self._ranks.collect())
-        return ends, written
+    def finish(self, hung: bool) -> Finished:
+        """Ends whatever still runs, and drops what it wrote into the guarded folders."""
+        if (ranks := self._ranks) is None:
+            return Finished([], [], [])
+        ends = ranks.stop(hung)
+        self._protection.clean()  # a checkpoint must not take the space that the traces need
+        self._chunks = _chunks(ranks.collect())
+        inside = os.path.join(self._request.workdir, "")
+        dropped, changed = ([path.removeprefix(inside) for path in each] for each in (ranks.dropped, ranks.changed))
+        return Finished(ends, dropped, changed)
 
     def files(self) -> list[tuple[str, bytes]]:
         """The next pieces of the finished trial's files, by path. Empty after the last."""
@@ -156,7 +175,7 @@ class NodeRunner:
     def close(self) -> None:
         self._discard_trial()
         self._parents.close()
-        view.remove_scratch(self._scratch)
+        remove_scratch(self._scratch)
 
     def _discard_trial(self) -> None:
         if self._ranks:
@@ -166,7 +185,7 @@ class NodeRunner:
     def _localised(self, request: Request) -> Request:
         def here(path: str) -> str:
             for there, own in ((request.origin.package, PACKAGE), (request.origin.uploaded, self._job_folder)):
-                if there and view.is_within(path, [there]):
+                if there and is_within(path, [there]):
                     return own + path.removeprefix(there)
             return path
 
@@ -176,7 +195,8 @@ class NodeRunner:
         for path in (workdir, *needed, *([] if request.module else [script])):
             if not os.path.exists(path):
                 raise StallscopeError(f"{path} does not exist on this node. Nodes share no disk: copy it there")
-        return replace(request, script=script, data=data, workdir=os.path.realpath(workdir))
+        writable = [here(path) for path in request.writable]
+        return replace(request, script=script, data=data, writable=writable, workdir=os.path.realpath(workdir))
 
     def _environment(self, request: Request, address: str) -> dict[str, str]:
         own = request.origin.env
@@ -190,20 +210,21 @@ class NodeRunner:
             return "importing torch initialises CUDA on this node"
         if "cpu.affinity" in request.settings and "OMP_NUM_THREADS" not in self._env:
             return "cpu.affinity decides how many threads torch starts with"
-        first = Path(request.workdir) if request.module else Path(request.script).resolve().parent
-        others = map(Path, filter(None, self._env.get("PYTHONPATH", "").split(os.pathsep)))
-        return why_fresh(request.script, request.module, [first, *others], parent.preloaded.modules)
+        return why_fresh(request.script, request.module, self._search_path(request), parent.preloaded.modules)
 
-    def _reset_view(self, request: Request) -> View:
-        workdir = request.workdir
-        if workdir not in self._roots:
-            self._roots[workdir] = view.new_root(self._scratch, workdir)
-        words = [*(arg.rpartition("=")[2] for arg in request.args), *request.variables.values()]
-        named = [os.path.normpath(word) for word in words if os.path.isabs(word)]
-        data = [path for path in map(os.path.realpath, request.data) if not view.is_within(workdir, [path])]
-        fresh_view = View(self._roots[workdir], workdir, data, named, self._since_ns)
-        view.reset(fresh_view)
-        return fresh_view
+    def _search_path(self, request: Request) -> list[Path]:
+        first = Path(request.workdir) if request.module else Path(request.script).resolve().parent
+        return [first, *map(Path, filter(None, self._env.get("PYTHONPATH", "").split(os.pathsep)))]
+
+    def _protect(self, request: Request) -> Protection:
+        files = program_files(request.script, request.module, self._search_path(request))
+        code = [str(each.parent) for file in files for each in (file, file.resolve())]
+        temporary = os.path.join(request.workdir, self._env.get("TMPDIR") or "/tmp")
+        found = self._protections.covering(
+            request.workdir, code, request.args, request.data, request.writable, temporary
+        )
+        self._env |= self._protections.environment(found, temporary)
+        return found
 
 
 def _open_files_ceiling() -> int:

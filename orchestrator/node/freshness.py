@@ -20,13 +20,14 @@ def why_fresh(script: str, module: bool, search_path: list[Path], preloaded: Col
         for name in sorted(set(preloaded) - {"__main__", "stallscope", *sys.builtin_module_names}):
             if found := _module_file(folder, name):
                 return f"{found.name if found.parent == folder else name} has the name of a module that torch imports"
-    if module:
-        roots = [*search_path, *map(Path, sys.path), Path(__file__).parents[3]]
-        files = _files_of(f"{script}.__main__", roots)
-    else:
-        files = [Path(script)]
     reader = _Reader(search_path)
-    return next(filter(None, map(reader.read, files)), None)
+    return next(filter(None, map(reader.read, program_files(script, module, search_path))), None)
+
+
+def program_files(script: str, module: bool, search_path: list[Path]) -> list[Path]:
+    """The script, or the files that `python -m` runs."""
+    roots = [*search_path, *map(Path, sys.path), Path(__file__).parents[3]]
+    return _files_of(f"{script}.__main__", roots) if module else [Path(script)]
 
 
 def _module_file(folder: Path, name: str) -> Path | None:

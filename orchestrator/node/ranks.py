@@ -1,6 +1,8 @@
 """One trial's ranks on one node, as the node's actor sees them through their supervisor."""
 
 import contextlib
+import errno
+import json
 import os
 import re
 import shutil
@@ -8,11 +10,14 @@ import signal
 import socket
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from stallscope.errors import StallscopeError
 from stallscope.host import machine
 from stallscope.host.sampler import NodeSampler
+from stallscope.launcher.files.confinement import Confinement
+from stallscope.launcher.files.watch import Watcher
 from stallscope.launcher.messages import STACK_SIGNAL, RankStart
 from stallscope.redact import Redactor
 from stallscope.store import spool
@@ -58,9 +63,23 @@ class NodeRanks:
         self._exits: dict[int, tuple[int, int]] = {}
         self._sampler: NodeSampler | None = None
         self._oom_kills_before = _oom_kills()
+        self._watcher: Watcher | None = None
+        self.root = ""  # the prefix of the working folder's path, where the ranks run in a copy of it
+        self.dropped: list[str] = []  # the user's paths that the ranks changed in their own view only
+        self.changed: list[str] = []  # those that really changed
 
     def file(self, rank: int, suffix: str) -> Path:
         return self._folder / f"rank-{rank}.{suffix}"
+
+    def confine(self, confinement: Confinement, watcher: Watcher | None, run_folder: str) -> None:
+        self._supervisor.send(confinement)
+        if isinstance(answer := self._supervisor.recv(), OSError):
+            if answer.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise answer
+            raise StallscopeError(f"your files cannot be guarded, so the trial was not started: {answer}")
+        self.root, self._watcher = answer, watcher
+        if watcher:
+            watcher.begin([run_folder], os.stat(confinement.folder).st_ctime_ns)
 
     def listen(self, address: str | None) -> int | None:
         self._supervisor.send(address)
@@ -74,9 +93,12 @@ class NodeRanks:
 
     def poll(self) -> Status:
         """Returns as soon as a rank has ended, and otherwise after a while."""
-        self._receive_exits(POLL_S)
+        if self._watcher and self._running():
+            self._watch(self._watcher)
+        self._receive_exits(0 if self._watcher else POLL_S)
         failed = [rank for rank in self._exits if self._code(rank)]
         known = any(not only_lost_a_peer(self._error(rank)[0], self._tail(rank)) for rank in failed)
+        known |= bool(self.changed)
         steps = [spool.steps_done(self.spool, rank) for rank in self._pids]
         return Status(steps, bool(self._running()), bool(failed), known)
 
@@ -92,6 +114,7 @@ class NodeRanks:
             self._sampler.stop()
             used = max(used, int(self._sampler.peak("shm_used_bytes") or 0))
         self._end_supervisor()
+        self.changed += self._watcher.changed() if self._watcher else []
         oom_kills = _oom_kills() - self._oom_kills_before
         return [self._end(rank, oom_kills, used > 0.9 * size) for rank in sorted(self._pids)]
 
@@ -102,7 +125,7 @@ class NodeRanks:
         if self._sampler:
             self._sampler.save(trial)
         for path in trial.rank_records():
-            write_json(path, self._redactor.record(read_json(path)))
+            write_json(path, self._redactor.record(json.loads(self._real_paths(json.dumps(read_json(path))))))
         for rank in self._pids:
             trial.log(rank).parent.mkdir(parents=True, exist_ok=True)
             trial.log(rank).write_text(self._log(rank, _MAX_LOG_BYTES), encoding="utf-8")
@@ -117,6 +140,16 @@ class NodeRanks:
     def _running(self) -> set[int]:
         return self._pids.keys() - self._exits.keys()
 
+    def _watch(self, watcher: Watcher) -> None:
+        """Until a rank has ended or the time is up. The first change to a guarded file ends the ranks at once."""
+        deadline = time.monotonic() + POLL_S
+        while not self.changed and not self._supervisor.poll() and (left_s := deadline - time.monotonic()) > 0:
+            wait([self._supervisor, watcher.fileno()], left_s)
+            self.changed = watcher.changed()
+        for rank in self._running() if self.changed else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pids[rank], signal.SIGKILL)
+
     def _receive_exits(self, wait_s: float) -> None:
         try:
             while self._running() and self._supervisor.poll(wait_s):
@@ -127,12 +160,13 @@ class NodeRanks:
             self._exits |= dict.fromkeys(self._running(), (-signal.SIGKILL, time.time_ns()))
 
     def _end_supervisor(self) -> None:
-        """Its socket closes once no process of the trial is left."""
+        """It sends a list of files once no process of the trial is left."""
         with contextlib.suppress(EOFError, OSError), self._supervisor:
             with socket.socket(fileno=os.dup(self._supervisor.fileno())) as same:
                 same.shutdown(socket.SHUT_WR)
-            while True:
-                self._supervisor.recv()
+            while not isinstance(last := self._supervisor.recv(), list):
+                pass
+            self.dropped = last
 
     def _code(self, rank: int) -> int | None:
         return spool.exit_code(self.spool, rank, self._exits[rank][0]) if rank in self._exits else None
@@ -141,15 +175,19 @@ class NodeRanks:
         error = (spool.rank_record(self.spool, rank) or {}).get("error")
         if not error:
             return None, None
-        return self._redactor.text(f"{error['type']}: {error['message']}".rstrip(": \n")), error.get("time_ns")
+        text = self._real_paths(f"{error['type']}: {error['message']}".rstrip(": \n"))
+        return self._redactor.text(text), error.get("time_ns")
+
+    def _real_paths(self, text: str) -> str:
+        return text.replace(self.root + "/", "/")
 
     def _log(self, rank: int, size: int) -> str:
         stack = _read_end(self.file(rank, "stacks"), size)
         hung = f"\nstallscope: the trial hung. Rank {rank} was here:\n{stack}" if stack else ""
-        return self._redactor.text(_read_end(self.file(rank, "log"), size) + hung)
+        return self._redactor.text(self._real_paths(_read_end(self.file(rank, "log"), size) + hung))
 
     def _tail(self, rank: int) -> str:
-        lines = self._redactor.text(_read_end(self.file(rank, "log"), 16_000)).splitlines()
+        lines = self._redactor.text(self._real_paths(_read_end(self.file(rank, "log"), 16_000))).splitlines()
         return "\n".join(lines[-_TAIL_LINES:])
 
     def _end(self, rank: int, oom_kills: int, shm_full: bool) -> RankEnd:

@@ -1,5 +1,6 @@
 """Running plans on Ray: `run_plan` for one, a `Driver` for several on the same nodes and warm parents."""
 
+import functools
 import os
 import resource
 import socket
@@ -50,6 +51,7 @@ class Driver:
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._resources = ExitStack()
         self._connected = False
+        self._say_once = functools.cache(say)
         self._embedded_folder: str | None = None
         self._pool: NodePool | None = None
 
@@ -103,7 +105,7 @@ class Driver:
 
         plan = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
         try:
-            Execution(plan, writer, self._origin(), fresh, profile, notes).run(missing, lanes)
+            Execution(plan, writer, self._origin(), fresh, profile, notes, self._say_once).run(missing, lanes)
         except BaseException as error:
             if not isinstance(error, Interrupted):  # a node may be lost, so the next plan reserves anew
                 self._release()

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -43,6 +43,7 @@ class Execution:
     fresh: bool
     profile: bool | None
     notes: list[str]  # for every trial
+    warn: Callable[[str], None]
     _stop: threading.Event = field(default_factory=threading.Event)
     _signal: int | None = None
     _signalled_at: float = 0
@@ -101,13 +102,15 @@ class Execution:
         _log.debug("starting %s on %s", planned.id, ", ".join(member.node.host for member in members))
         timeout_s = self.plan.timeout_s or DEFAULT_TIMEOUT_S
         with self.writer.staging(planned.id) as staged:
-            found = trial.run(staged, timeout_s, lambda steps: self._progress.running(planned.id, steps))
+            found = trial.run(staged, timeout_s, lambda steps: self._progress.running(planned.id, steps), self.warn)
             if found is None:
                 return
             found["notes"] += self.notes
             record: TrialRecord = self._redactor.record(found)
             self.writer.commit(record)
         self._progress.finished(record)
+        if record["status"] == "failed" and record["failure"]["kind"] == "files_changed":
+            raise StallscopeError(f"the sweep was stopped because your files changed. {self._how_to_go_on()}")
         if trial.gone and record["failure"]["kind"] != "host_oom":  # on other nodes, the rest would not be comparable
             raise StallscopeError(f"{record['failure']['message']}. {self._how_to_go_on()}")
         for member in trial.gone:
@@ -126,6 +129,8 @@ class Execution:
             steps=plan.steps,
             warmup=None if plan.warmup_may_grow else plan.warmup,
             data=plan.data,
+            writable=plan.writable,
+            run_folder=os.path.realpath(self.writer.run.path),
             workdir=plan.workdir,
             fresh=self.fresh,
             profile=self.profile,

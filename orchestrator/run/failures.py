@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from stallscope.schema.records import PEER_GONE, Failure
 
 # These say nothing about the config, so `--resume` runs the trial again.
-INFRASTRUCTURE = frozenset(("node_lost", "killed", "disk_full", "interrupted", "launch"))
+INFRASTRUCTURE = frozenset(
+    ("node_lost", "killed", "disk_full", "interrupted", "launch", "write_denied", "files_changed")
+)
 
 _GAVE_UP_WAITING = re.compile(r"Timed out waiting \d+ms|Watchdog caught collective operation timeout")
 _CUDA_OOM = re.compile(

@@ -13,9 +13,9 @@ from stallscope.store.files import read_json
 from stallscope.store.layout import TrialFolder
 
 from ..compute.placement import Broken, Member, call
-from ..node.actor import Ready, Request
+from ..node.actor import Finished, Ready, Request
 from ..sweep.plan import PlannedTrial
-from . import failures
+from . import failures, file_notes
 
 DEFAULT_TIMEOUT_S = 600.0
 _WAIT_FOR_THE_CAUSE_S = 5  # a rank may unwind for longer than its peers take to miss it
@@ -39,8 +39,10 @@ class RunningTrial:
             notes=[],
         )
 
-    def run(self, staged: TrialFolder, timeout_s: float, on_steps: Callable[[int], None]) -> TrialRecord | None:
-        """None for a trial that was interrupted before it began."""
+    def run(
+        self, staged: TrialFolder, timeout_s: float, on_steps: Callable[[int], None], warn: Callable[[str], None]
+    ) -> TrialRecord | None:
+        """None for a trial that was interrupted before it began. `warn` is called before the script starts."""
         on_steps(0)
         places = [(self._request, node_rank) for node_rank in range(len(self._members))]
         ready = self._call("prepare", places, patience_s=None, stop=self._stop)  # warming a cache has no time limit
@@ -49,13 +51,15 @@ class RunningTrial:
         ending = None
         if not self._broken:
             self._note_start(ready)
+            if warning := file_notes.warning(file_notes.weakest(ready)):
+                warn(warning)
             self._call("launch", [(ready[0].master,)] * len(ready), patience_s=_ANSWER_S)
             ending = self._watch(timeout_s, on_steps)
         finished = self._call("finish", [(ending == "hang",)] * len(self._members), patience_s=_COLLECT_S)
         self._fetch(staged)
         self._note_missed_settings(staged)
-        self._note_files({path for _, written in finished for path in written})
-        self._conclude(ending, [end for ends, _ in finished for end in ends], timeout_s)
+        self._record["notes"] += file_notes.dropped({path for node in finished for path in node.dropped})
+        self._conclude(ending, finished, timeout_s)
         return self._record
 
     def _call(self, method: str, arguments: Any = None, among: list[Member] | None = None, **how: Any) -> list[Any]:
@@ -105,6 +109,7 @@ class RunningTrial:
     def _note_start(self, ready: list[Ready]) -> None:
         settings, record = self._request.settings, self._record
         record["launch"] = "fresh" if any(node.fresh for node in ready) else "fork"
+        record["file_guard"] = file_notes.weakest(ready).file_guard
         reasons = dict.fromkeys(node.why_fresh for node in ready if node.why_fresh)
         record["notes"] += [f"started in a fresh interpreter: {reason}" for reason in reasons]
         if cached := {node.host: node.cached_fraction for node in ready if node.cached_fraction is not None}:
@@ -122,16 +127,14 @@ class RunningTrial:
                 seen = read_json(path).get("effective", {})
                 effects.update({key: seen[key] for key in effects.keys() & seen.keys() if not seen[key]["applied"]})
 
-    def _note_files(self, written: set[str]) -> None:
-        if written:
-            names = ", ".join(sorted(written)[:3]) + (f" and {len(written) - 3} more" if len(written) > 3 else "")
-            self._record["notes"].append(
-                f"the script wrote {names} into its scratch view of the working folder, which is not kept. "
-                "Give it an absolute path for what you want to keep"
-            )
-
-    def _conclude(self, ending: str | None, ends: list[failures.RankEnd], timeout_s: float) -> None:
+    def _conclude(self, ending: str | None, finished: list[Finished], timeout_s: float) -> None:
+        ends = [end for node in finished for end in node.ends]
         cause = self._broken[0] if self._broken else failures.first_failure(ends)
+        if changed := [path for node in finished for path in node.changed]:
+            cause = file_notes.changed(changed)
+        elif cause:
+            unshared = len(finished) > 1 and any(node.dropped for node in finished)
+            cause = file_notes.explained(cause, self._record.get("file_guard", "none"), unshared)
         if cause is None and ending == "hang":
             cause = failures.hang(ends, timeout_s)
         elif cause is None and ending:

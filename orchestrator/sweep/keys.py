@@ -56,6 +56,10 @@ KEYS = {
     "module": Key(Kind("a name", _module, _STRING), "A module to run as with `python -m`, in place of `script`."),
     "args": Key(Kind("a list, or one string", _word, _WORDS), "The script's arguments."),
     "data": Key(Kind("a path, or a list", _path, _WORDS), "The data set's files and folders, for `storage.cache`."),
+    "writable": Key(
+        Kind("a path, or a list", _path, _WORDS),
+        "Files and folders that trials may really change. Other changes to the working folder are dropped.",
+    ),
     "steps": Key(count(1, 10**9), "Stops every rank after this many steps, warm-up included. Default: no limit."),
     "warmup": Key(
         count(0, 10**9), "Steps that are set apart as start-up. Default: 5 or more, at most half of `steps`."

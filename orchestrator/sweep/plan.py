@@ -48,6 +48,7 @@ class Plan:
     parallel: int = 1
     warmup_may_grow: bool = False  # `warmup` is the default, which the ranks lengthen where they need to
     notes: list[str] = field(default_factory=list)
+    writable: list[str] = field(default_factory=list)  # absolute paths that trials may really change
 
     def settings(self, config: str) -> Settings:
         return next(record["settings"] for record in self.configs if record["id"] == config)
@@ -73,6 +74,7 @@ def make_plan(
     module: bool = False,
     args: Sequence[str] = (),
     data: Sequence[str | Path] = (),
+    writable: Sequence[str | Path] = (),
     steps: int | None = None,
     warmup: int | None = None,
     repeats: int = 1,
@@ -97,7 +99,8 @@ def make_plan(
         script=str(script),
         module=module,
         args=list(args),
-        data=[os.path.normpath(os.path.join(folder, os.path.expanduser(path))) for path in data],
+        data=_absolute(folder, data),
+        writable=_absolute(folder, writable),
         steps=steps,
         warmup=default_warmup(steps) if warmup is None else warmup,
         repeats=repeats,
@@ -110,6 +113,10 @@ def make_plan(
         warmup_may_grow=warmup is None,
         notes=notes,
     )
+
+
+def _absolute(folder: str, paths: Sequence[str | Path]) -> list[str]:
+    return [os.path.normpath(os.path.join(folder, os.path.expanduser(path))) for path in paths]
 
 
 def check_trial_count(configs: int, repeats: int) -> None:
@@ -158,6 +165,7 @@ def describe(plan: Plan) -> str:
     facts = [
         ["command", shlex.join([*_program(plan), *plan.args])],
         ["data", shlex.join(_from_workdir(plan, path) for path in plan.data)],
+        ["writable", shlex.join(_from_workdir(plan, path) for path in plan.writable)],
         ["steps", f"{plan.steps or 'to the end of the script'}, of which {plan.warmup} warm up"],
         ["timeout", f"{plan.timeout_s:g} s with no finished step" if plan.timeout_s else ""],
         ["parallel", f"{plan.parallel} trials at a time" if plan.parallel > 1 else ""],

@@ -108,7 +108,7 @@ class _Sweep:
         with self.at(node, key):
             if key == "args":
                 self.values[key] = [parse(word) for word in _words(node)]
-            elif key == "data":
+            elif key in ("data", "writable"):
                 self.values[key] = [parse(_text(item)) for item in _listed(node)]
             else:
                 self.values[key] = parse(_text(_single(node)).strip())
@@ -183,6 +183,7 @@ class _Sweep:
             module="module" in values,
             args=args,
             data=data,
+            writable=values.get("writable", []),
             steps=values.get("steps"),
             warmup=values.get("warmup"),
             repeats=values.get("repeats", DEFAULT_REPEATS),

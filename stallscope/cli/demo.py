@@ -23,6 +23,7 @@ def demo(out: Out = None) -> None:
             [base | fault for fault in FAULTS],
             name="demo",
             args=["--data", str(Path(folder, "digits")), "--generate", "--samples", "1024"],
+            writable=["digits"],
             steps=30,
             repeats=REPEATS,
             workdir=folder,

@@ -120,6 +120,9 @@ class ScriptOptions:
     data: Annotated[
         list[Path] | None, typer.Option(metavar="PATH", help="The data set's files, for storage.cache.")
     ] = None
+    writable: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="A file or folder that trials may really change.")
+    ] = None
 
     def plan(self, trials: TrialOptions, *, local: bool) -> "Plan":
         """The plan of one config, in the current folder. Only a `local` plan's data must exist here."""
@@ -135,6 +138,7 @@ class ScriptOptions:
             module=self.module,
             args=self.args or [],
             data=self.data or [],
+            writable=self.writable or [],
             steps=self.steps,
             warmup=self.warmup,
             repeats=self.repeats,

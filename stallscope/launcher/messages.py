@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from stallscope.schema.records import RankSpec
 
+from .files.scope import Scope
+
 STACK_SIGNAL = signal.SIGRTMIN + 5  # training scripts use SIGUSR1 and SIGUSR2 for themselves
 
 
@@ -19,22 +21,12 @@ class Preloaded:
 
 
 @dataclass(frozen=True)
-class View:
-    """A scratch view of the file system: `root` + an absolute path stands for that path."""
-
-    root: str
-    workdir: str
-    data: list[str]  # never copied, and written in place
-    named: list[str]  # absolute paths that the user gave to the script
-    since_ns: int  # files older than this are the user's
-
-
-@dataclass(frozen=True)
 class RankStart:
     rank: int
     spec: RankSpec
     env: dict[str, str]
-    view: View
+    workdir: str
+    denied: Scope | None  # the guarded files, where no overlay covers them
     log: str
     stacks: str
     fresh: bool

@@ -16,13 +16,12 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from pathlib import Path
 from typing import Any
 
 from stallscope.host import reap
 
+from .files.scratch import remove_scratch
 from .messages import Preloaded
-from .view import remove_scratch
 
 
 @contextlib.contextmanager
@@ -101,7 +100,7 @@ def main(descriptor: str, scratch: str, *modules: str) -> None:
         while actor.recv():
             _run_trial(actor, born_with)
     except (EOFError, OSError):  # the actor is gone, and cannot clean up after itself
-        remove_scratch(Path(scratch))
+        remove_scratch(scratch)
     os._exit(0)
 
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 from stallscope.tracer.process.rank import run_rank
 from stallscope.tracer.process.spawned.lineage import preparations
 
-from .guard import protect_files
+from .files import shims
 from .messages import STACK_SIGNAL, RankStart
 
 
@@ -45,10 +45,10 @@ def _thaw(phase: str, info: dict[str, int]) -> None:
 
 def _run(start: RankStart) -> NoReturn:
     faulthandler.register(STACK_SIGNAL, os.open(start.stacks, os.O_WRONLY | os.O_CREAT), all_threads=True)
-    os.chdir(start.view.root + start.view.workdir)
-    protect = functools.partial(protect_files, start.view)
-    protect()
-    preparations.append(protect)  # for the ranks that the script spawns
+    os.chdir(start.workdir)
+    install = functools.partial(shims.install, start.denied)
+    install()
+    preparations.append(install)  # for the ranks that the script spawns
     run_rank(start.spec)
 
 

@@ -1,5 +1,9 @@
-"""One trial on one node: forks the ranks, hosts their rendezvous as torchrun's agent does, and reports their exits."""
+"""One trial on one node: forks the ranks, hosts their rendezvous as torchrun's agent does, and reports their exits.
 
+Its first act is to enter the guard of the user's files, and its last to report which of those the ranks changed.
+"""
+
+import contextlib
 import os
 import signal
 import socket
@@ -9,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 
 from stallscope.host import reap
 
+from .files.scratch import Layer
 from .messages import RankStart
 from .rank import become_rank
 
@@ -17,7 +22,13 @@ def supervise(actor: Connection, born_with: dict[str, str]) -> None:
     os.setsid()
     reap.adopt_orphans()
     ranks: dict[int, int] = {}
+    layers: list[Layer] = []
     try:
+        try:
+            root, layers = actor.recv().enter()  # a Confinement, which the ranks inherit
+        except OSError as error:
+            return actor.send(error)
+        actor.send(root)
         address = actor.recv()  # None on all nodes but the first
         listener = _listen(address) if address else None
         actor.send(listener and listener.getsockname()[1])
@@ -31,6 +42,8 @@ def supervise(actor: Connection, born_with: dict[str, str]) -> None:
         pass
     finally:
         reap.kill_descendants()
+    with contextlib.suppress(ConnectionError):
+        actor.send([path for layer in layers for path in layer.discard()])
 
 
 def _listen(address: str) -> socket.socket:

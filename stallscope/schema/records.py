@@ -50,6 +50,10 @@ class Effect(TypedDict):
     note: str | None
 
 
+# What kept a trial from changing the user's files, strongest first. `none`: all of them were listed as writable.
+FileGuard = Literal["overlay", "landlock", "watch", "none"]
+
+
 class TrialRecord(TypedDict):
     """`trial.json`. A trace has no one to see the end of all its ranks, so its status is read from theirs."""
 
@@ -63,6 +67,7 @@ class TrialRecord(TypedDict):
     effective: NotRequired[dict[str, Effect]]
     cached_fraction: NotRequired[dict[str, float]]
     launch: NotRequired[Literal["fork", "fresh"]]
+    file_guard: NotRequired[FileGuard]  # the weakest among its nodes
     notes: NotRequired[list[str]]
     launch_id: NotRequired[str]  # under `trace`: a digest of what the ranks of one attempt have in common
 

@@ -33,6 +33,7 @@ class MemoryLimit(Cgroup):
 def plans(work, isolated, cgroup):
     def job(configs, facts_in=None, **options):
         args = ["--facts", work / facts_in] if facts_in else []
+        options |= {"writable": [facts_in]} if facts_in else {}
         return {"script": f"../{work.name}/job.py", "configs": configs, "steps": 8, "args": args, **options}
 
     secret = {"env.HUB_TOKEN": SECRETS["HUB_TOKEN"], "args.api-key": SECRETS["api-key"], "env.NCCL_ALGO": "Ring"}
@@ -166,7 +167,9 @@ def test_trials_read_the_working_folder_and_leave_it_as_it_was(ran):
         assert seen["input"] == "input.txt\n../above.txt\n"
         assert seen["log"] == "train.log\ntrial\n"
         assert seen["checkpoint"] == {"step": 1}
-    assert "checkpoint.pt" in trials(ran.runs / "plain")["c00-r0"]["notes"][0]
+    trial = trials(ran.runs / "plain")["c00-r0"]
+    assert "checkpoint.pt" in trial["notes"][0] and "--writable" in trial["notes"][0]
+    assert trial["file_guard"] == "overlay" or not ran.sandbox.isolated
 
 
 def test_no_secret_is_stored_or_shown_and_the_script_still_gets_it(ran):

@@ -14,6 +14,7 @@ from tests.support.sandbox import STALLSCOPE, Sandbox, command_line, wait_until
 SWEEP = """
 script: job.py
 args: [--hold, {hold}, --workers, 1, --pause, 0.05]
+writable: signals
 steps: 8
 repeats: 4
 base: {{ranks_per_node: 2}}
@@ -23,7 +24,7 @@ base: {{ranks_per_node: 2}}
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
     work = tmp_path_factory.mktemp("interruptions")
-    hold, reached = work / "hold", work / "hold.reached"
+    hold, reached = work / "signals/hold", work / "signals/hold.reached"
     shutil.copy(SCRIPTS / "job.py", work)
     (work / "study.yaml").write_text(SWEEP.format(hold=hold))
     seen = SimpleNamespace()

@@ -17,9 +17,10 @@ BOTH = {"nodes": 2, "ranks_per_node": 1}
 def story(tmp_path_factory):
     work = tmp_path_factory.mktemp("nodes")
     shutil.copy(SCRIPTS / "job.py", work)
-    hold = work / "hold"
+    hold = work / "signals" / "hold"
+    hold.parent.mkdir()
     hold.touch()
-    job = {"script": "job.py", "steps": 8, "configs": [BOTH]}
+    job = {"script": "job.py", "steps": 8, "configs": [BOTH], "writable": ["signals", "both", "parallel"]}
     held = job | {"args": ["--hold", hold], "repeats": 2, "out": "runs/lost"}
     side_by_side = {"configs": [{}, {"args.workers": 1}], "repeats": 2, "parallel": 2}
     seen = SimpleNamespace(runs=work / "runs", work=work)
