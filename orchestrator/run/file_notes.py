@@ -61,7 +61,9 @@ def explained(failure: Failure, guard: FileGuard, unshared: bool) -> Failure:
     said = failure["message"].rstrip(".")
     evidence = said if " failed: " in said and "CalledProcessError" not in said else failure["log_tail"]
     if guard in _REFUSED and _REFUSED[guard].search(evidence):
-        advice = f"Trials may not change your files. To let them really change one, {_KEEP}"
+        advice = (
+            f"Trials may not change your files. Point the script at a new folder, or to allow a real change, {_KEEP}"
+        )
         return {**failure, "kind": "write_denied", "message": f"{said}. {advice}"}
     if unshared and re.search("FileNotFoundError|No such file", evidence):
         advice = f"A file that one node writes into the working folder is not seen by the others. To share it, {_KEEP}"

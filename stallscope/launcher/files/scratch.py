@@ -22,8 +22,9 @@ class Layer:
 
     def discard(self) -> list[str]:
         """Removes the files that were written, and gives the real paths of those and of the deleted ones."""
-        changed = {path for path, _ in self._before.items() ^ dict(_files(self._folder)).items()}
-        for path in changed:  # now, because unmounting an overlay writes them to the disk
+        present = dict(_files(self._folder))
+        changed = {path for path, _ in self._before.items() ^ present.items()}
+        for path in changed & present.keys():  # now, because unmounting an overlay writes them to the disk
             with contextlib.suppress(OSError):
                 os.unlink(path)
         return [os.path.join(self._real, os.path.relpath(path, self._folder)) for path in changed]

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from .scope import Scope
+from .namespace import mount_points
+from .scope import Scope, is_within
 
 # Landlock has no right for these, but for truncate since its version 3.
 _NOT_DENIED = ("truncate", "chmod", "chown", "utime", "setxattr", "removexattr")
@@ -32,8 +33,9 @@ def install(denied: Scope | None) -> None:
     """`denied` holds the files that no overlay covers."""
     for name in ("rename", "replace"):
         _wrap(name, _rename)
-    for name in _NOT_DENIED if denied else ():
-        _wrap(name, functools.partial(_deny, denied))
+    if denied:
+        for name in _NOT_DENIED:
+            _wrap(name, functools.partial(_deny, denied))
 
 
 def _wrap(name: str, handler: Callable[..., Any]) -> None:
@@ -56,6 +58,8 @@ def _rename(original: Any, src: Any, dst: Any, **options: Any) -> None:
     except OSError as error:
         src, dst = os.fsdecode(src), os.fsdecode(dst)
         if error.errno != errno.EXDEV or any(options.values()):
+            raise
+        if any(is_within(each, [os.path.realpath(src)]) for each in mount_points()):  # removing it would be for real
             raise
     is_folder = os.path.isdir(src) and not os.path.islink(src)
     draft = tempfile.mktemp(prefix=".", dir=os.path.dirname(dst.rstrip("/")) or ".")

@@ -1,5 +1,6 @@
 """Overlays on folders as machines really have them."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -117,6 +118,23 @@ def test_a_home_that_holds_the_scratch_folder_and_the_exceptions(folder, user):
 
     assert forked(machine) == [str(folder / "last.pt")]
     assert [(folder / name).read_text() for name in names] == ["old", "new", "new", "new"]
+
+
+@each_user
+def test_renaming_a_folder_never_removes_the_data_set_inside_it(folder, user):
+    write(folder, "work/sets/flowers/0.png")
+    hand_over(folder, user)
+
+    def script(_):
+        with contextlib.suppress(OSError):
+            os.rename("sets", "sets.old")
+
+    def machine():
+        become(user)
+        in_a_trial(overlaid(folder, folder / "work", data=[folder / "work/sets/flowers"]), script)
+
+    forked(machine)
+    assert (folder / "work/sets/flowers/0.png").exists()
 
 
 def test_changes_go_to_memory_where_tmpdir_is_an_overlay_itself(folder):

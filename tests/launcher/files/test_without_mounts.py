@@ -70,6 +70,13 @@ def test_other_paths_the_exceptions_and_temporary_files_stay_real(folder):
 
 
 @needs_landlock
+def test_cleaning_up_does_not_follow_a_link_that_took_a_folders_place(folder):
+    write(folder, "work/out/last.pt", "other/last.pt")
+    under_landlock(folder, lambda _: (os.rename("out", "old"), os.symlink(folder / "other", "out")))
+    assert (folder / "other/last.pt").exists()
+
+
+@needs_landlock
 def test_a_working_folder_with_too_many_entries_is_used_as_it_is(folder):
     write(folder, *(f"work/{number}" for number in range(COPIED_ENTRIES + 1)))
 

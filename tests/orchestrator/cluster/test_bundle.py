@@ -67,3 +67,11 @@ def test_a_folder_past_the_limit_is_refused_with_its_largest_part(tmp_path):
     os.truncate(tmp_path / "checkpoints/last.pt", 50 << 30)
     with pytest.raises(InputError, match=r"100 MiB.*checkpoints.*\.rayignore"):
         bundle.gather(make_plan("train.py", workdir=tmp_path))
+
+
+def test_a_writable_path_in_the_working_folder_is_the_nodes_copy_and_others_stay(tmp_path):
+    lay_out(tmp_path / "home", {"train.py": ""})
+    plan = make_plan("train.py", writable=["outputs", "/mnt/shared"], workdir=tmp_path / "home")
+    assert travel(plan, tmp_path).writable == [str(tmp_path / "node/outputs"), "/mnt/shared"]
+    [note] = bundle.gather(plan).notes
+    assert "outputs stays in each node's copy" in note

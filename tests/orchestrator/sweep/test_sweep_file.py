@@ -241,3 +241,9 @@ def test_the_schema_and_the_reader_agree(read):
         assert not validator.is_valid(YAML(typ="safe").load(f"workload: digits\n{bad}"))
         with pytest.raises(InputError):
             read(f"workload: digits\n{bad}")
+
+
+def test_writable_paths_start_at_the_sweep_file_and_need_not_exist(read):
+    plan = read("workload: digits\nwritable: [outputs/, /mnt/shared]")
+    assert plan.writable == [f"{plan.workdir}/outputs", "/mnt/shared"]
+    assert read("workload: digits\nwritable: outputs").writable == plan.writable[:1]

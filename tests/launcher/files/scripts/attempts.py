@@ -6,7 +6,6 @@ It forks for each case, so the libraries are imported once. As root it must have
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import ways
@@ -94,9 +93,9 @@ def unguarded(folder):
 
 
 home = Path(sys.argv[1])
-with tempfile.TemporaryDirectory() as warm:  # for the modules that they import late
-    ways.with_lightning(warm)
-results = {"unguarded": forked(unguarded, home / "unguarded")}
+results = {"unguarded": unguarded(home / "unguarded")}  # not in a child: this also does the libraries' late imports
+ways.with_lightning("lightning")
+ways.with_trainer("trainer")
 for number, name in enumerate(sys.argv[2:]):
     results[name] = forked(case, *name.split("/"), home / str(number))
 (home / "results.json").write_text(json.dumps(results))
