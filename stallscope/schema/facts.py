@@ -54,9 +54,9 @@ class Model(TypedDict, total=False):
 
 
 class Cpu(TypedDict, total=False):
-    affinity: list[int]
-    threads: int
-    quota: float | None  # in cores
+    affinity: Required[list[int]]
+    threads: Required[int]
+    quota: Required[float | None]  # in cores
     boot_id: str  # equal on hosts that share cores
     run_queue_seen: bool
 

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.synthetic import Job, grid_of, write_run
 from stallscope.__main__ import main
+from tests.support.played import job  # noqa: F401 (a fixture)
 
 ROOT = Path(__file__).parents[2]
 AWKWARD = '=1+1 </script><img src=x onerror="window.ran=1"><b>[bold red]|`*x*` @team %{y} \x1b[2J\u00e9\u4e2d'
