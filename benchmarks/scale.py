@@ -59,8 +59,8 @@ def many_ranks(folder: Path, rounds: int) -> Iterator[Result]:
         rounds, command(*STALLSCOPE, "report", run, "--output", verdict), command(sys.executable, "-c", READ, *tables)
     )
     found = json.loads(verdict.read_text())["configs"][0]["verdict"]
-    yield Result("1,024 ranks x 1,000 steps: seconds to a verdict", seconds, 10)
-    yield Result("  peak MB", megabytes, 2000)
+    yield Result("1,024 ranks x 1,000 steps: seconds to a verdict", seconds, 6)
+    yield Result("  peak MB", megabytes, 1500)
     yield Result("  seconds for pyarrow to read the files", read_s)
     yield Result("  times as long as that", seconds / read_s, 5)
     yield Result("  wrong verdicts", (found["cause"], found["rank"]) != ("disk_io", FAULTY_RANK), 0)
@@ -73,6 +73,15 @@ def many_steps(folder: Path, rounds: int) -> Iterator[Result]:
     runs = [write_run(folder / f"steps-{steps}", [faulty(64)], steps) for steps in (STEPS, 10 * STEPS)]
     (short,), (long,) = medians(rounds, *map(in_process, runs))
     yield Result("64 ranks: 10,000 steps against 1,000, times as long", long / short, 12)
+
+
+def long_trace(folder: Path, rounds: int) -> Iterator[Result]:
+    """Another process writes it, because a child's peak memory starts from its parent's."""
+    run = folder / "long"
+    command(sys.executable, "-m", "benchmarks.synthetic", run, "--ranks", 2, "--steps", 1_000_000)()
+    seconds, megabytes = command(*STALLSCOPE, "report", run)()
+    yield Result("2 ranks x 1,000,000 steps: seconds to the text report", seconds)
+    yield Result("  peak MB", megabytes, 1000)
 
 
 def many_trials(folder: Path, rounds: int) -> Iterator[Result]:
@@ -92,14 +101,19 @@ def small(folder: Path, rounds: int) -> Iterator[Result]:
     yield Result("9 trials: seconds to the text report", report_s, 1.5)
 
 
+# In this order, because a child's peak memory starts from its parent's.
+PARTS = {part.__name__: part for part in (small, long_trace, many_trials, many_ranks, many_steps)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=PARTS)
     args = parser.parse_args()
     missed = False
     print(f"{'Synthetic traces':<56}{'measured':>9}{'at most':>9}")
     with tempfile.TemporaryDirectory() as folder:
-        for part in (small, many_trials, many_ranks, many_steps):  # a child's peak memory starts from its parent's
+        for part in (PARTS[name] for name in PARTS if name in (args.only or PARTS)):
             for what, value, limit in part(Path(folder), args.rounds):
                 over = limit is not None and value > limit
                 print(f"{what:<56}{value:>9.2f}{'' if limit is None else limit:>9}{'  MISSED' * over}", flush=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from stallscope.schema.causes import CAUSE_OF_PART, INPUT_PARTS, STORED_PARTS  # noqa: F401
+from stallscope.schema.causes import INPUT_PARTS, STORED_PARTS  # noqa: F401
 
 from ..data.trial import Columns, StoredTrial
 from .grid import NS_PER_MS, Grid

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stallscope.schema.causes import MEANING
+from stallscope.schema.causes import MEANING, parts_of
 from stallscope.schema.report import Verdict
 
 from .. import wording
 from ..data.trial import StoredTrial
-from .budget import Budget, parts_of
+from .budget import Budget
 from .input_waits import FETCH_COLUMNS
 
 VERDICT_SHARE = 0.15
 _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else
-_ALIKE_WORK = 0.75
+_ALIKE_WORK = 0.75  # of the slowest worker's time per batch
 _FEWEST_STEPS = 3
 
 _GPU_IDLE = " The GPU is idle meanwhile, waiting for the host to launch work."
@@ -39,12 +39,14 @@ def cannot_tell(reason: str) -> Verdict:
 
 
 def leading_cause(causes_ms: Mapping[str, float | None], step_ms: float) -> str:
+    """The largest stall, if it takes VERDICT_SHARE of the step, and otherwise `compute`."""
     faults = {cause: spent or 0 for cause, spent in causes_ms.items() if cause not in ("compute", "unexplained")}
     worst = max(faults, key=lambda cause: faults[cause])
     return worst if faults[worst] >= VERDICT_SHARE * step_ms else "compute"
 
 
 def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit) -> Verdict:
+    """The verdict that names a cause, with its sentence."""
     spent = causes_ms[cause] or 0
     amount = f"{spent / step_ms:.0%} of the {wording.ms(step_ms)} step ({wording.ms(spent)})"
     if cause == "compute":
@@ -58,6 +60,7 @@ def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, cu
 
 
 def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
+    """The trial's verdict. Its cause is None where that cannot be told, and its summary then says why."""
     if reason := _reason_to_doubt(trial, budget):
         return cannot_tell(reason)
     assert budget is not None
@@ -67,6 +70,12 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
         return cannot_tell(
             f"{share:.0%} of the step is in collectives, and with ranks missing transfer cannot be told from waiting"
         )
+    if cause != "network" and _may_be_network(budget):
+        return cannot_tell(
+            f"cpu_contention and network cannot be separated: for {wording.ms(budget.inseparable_ms)} of the "
+            f"{wording.ms(budget.step_ms)} step, the backend's threads were either short of cores or waiting for a "
+            "slow link. Run again with a free core for each rank"
+        )
     unexplained = budget.causes_ms["unexplained"] or 0
     if unexplained > max(VERDICT_SHARE * budget.step_ms, 0 if cause == "compute" else budget.causes_ms[cause] or 0):
         return cannot_tell(f"{unexplained / budget.step_ms:.0%} of the step is unexplained")
@@ -75,6 +84,13 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
     verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
     verdict.summary += "".join(_caveats(trial, budget, cause))
     return verdict
+
+
+def _may_be_network(budget: Budget) -> bool:
+    """Whether `network` would lead if it were given the time that a slow link explains as well as starvation does."""
+    moved = {"cpu_contention": -budget.inseparable_ms, "network": budget.inseparable_ms}
+    otherwise = {cause: (spent or 0) + moved.get(cause, 0) for cause, spent in budget.causes_ms.items()}
+    return leading_cause(otherwise, budget.step_ms) == "network"
 
 
 def _caveats(trial: StoredTrial, budget: Budget, cause: str) -> Iterator[str]:

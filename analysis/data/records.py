@@ -21,7 +21,7 @@ def checked(stored: Mapping[str, Any], shape: type[Record]) -> tuple[Record, lis
     Keys that the type does not know are kept. Raises ValueError where a required field is missing or damaged.
     """
     record, faults = dict(stored), []
-    while fault := _wrong_type(record, shape) or next(_out_of_range(record, "$", ""), None):
+    while fault := _fault(record, shape):
         faults.append(fault)
         if not (field := re.search(r"at `\$\.(\w+)", fault)) or field[1] not in record:
             raise ValueError(faults[-2] if len(faults) > 1 else fault)
@@ -29,12 +29,12 @@ def checked(stored: Mapping[str, Any], shape: type[Record]) -> tuple[Record, lis
     return cast(Record, record), faults
 
 
-def _wrong_type(record: dict[str, Any], shape: type) -> str | None:
+def _fault(record: dict[str, Any], shape: type) -> str | None:
     try:
-        msgspec.convert(record, shape)
+        known = msgspec.convert(record, shape)
     except msgspec.ValidationError as error:
         return str(error)
-    return None
+    return next(_out_of_range(known, "$", ""), None)
 
 
 def _out_of_range(value: object, place: str, key: str) -> Iterator[str]:
@@ -43,7 +43,7 @@ def _out_of_range(value: object, place: str, key: str) -> Iterator[str]:
         for name, inner in value.items():
             if name not in _UNBOUNDED:
                 yield from _out_of_range(inner, f"{place}.{name}", name)
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for inner in value:
             yield from _out_of_range(inner, place, key)
     elif isinstance(value, int | float):

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.schema import CAUSES
+from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, INPUT_PARTS
 
 from ..attribution.budget import Budget
-from ..attribution.own_time import CAUSE_OF_PART, INPUT_PARTS
 from ..data.trial import StoredTrial
 
 MOST_ROWS = 96

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stallscope.analysis.findings import KINDS
 from stallscope.host.sampler import METRICS
-from stallscope.schema import CAUSES
+from stallscope.schema.causes import TABLE
 from stallscope.schema.records import RankRecord, RunRecord, TrialRecord
 from stallscope.schema.tables import TABLES
 
@@ -22,7 +22,8 @@ def test_every_column_metric_and_key_of_the_run_format_is_described():
 
 def test_every_cause_and_finding_is_described():
     pages = (ROOT / "docs" / "attribution.md").read_text()
-    assert [name for name in (*CAUSES, *KINDS) if f"`{name}`" not in pages] == []
+    rows = [*(f"| `{cause.name}` | {cause.description} |" for cause in TABLE), *(f"`{kind}`" for kind in KINDS)]
+    assert [row for row in rows if row not in pages] == []
 
 
 def test_links_between_pages_lead_somewhere():

@@ -1,11 +1,14 @@
 import json
 import shutil
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import stallscope
+from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.report.build import build_report
 
 TRIAL = "trials/c00-r0"
 
@@ -83,6 +86,66 @@ def test_a_damaged_record_is_named(cli, one_trial, copy_of, tmp_path, text):
     trial = everything(cli, run, tmp_path)
     assert all(name in " ".join(trial["notes"]) for name in ("ranks/rank-00001", "machines/host-", "samples/host-"))
     assert trial["verdict"]["rank"] == 9
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def flip_a_bit(path):
+    """In the middle of a page of values, where nothing but the checksum can tell."""
+    metadata = pq.read_metadata(path)
+    chunk = metadata.row_group(0).column(metadata.schema.names.index("forward_ns"))
+    content = bytearray(path.read_bytes())
+    content[chunk.data_page_offset + chunk.total_compressed_size * 2 // 3] ^= 1
+    path.write_bytes(content)
+
+
+def copied(path):
+    copy = path.with_stem(f"{path.stem} copy")
+    shutil.copytree(path, copy) if path.is_dir() else shutil.copy(path, copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "told"),
+    [
+        ("", copied, "trials/c00-r0 copy is left out"),
+        ("steps/rank-00002.parquet", copied, "steps/rank-00002 copy.parquet"),
+        ("ranks/rank-00002.json", copied, "ranks/rank-00002 copy.json"),
+        ("batches", shutil.rmtree, "batches/ are missing for ranks 0-11"),
+        ("steps/rank-00002.parquet", rewrite(lambda table: table[:20]), "after step 19 are missing for rank 2,"),
+        ("batches/rank-00002.parquet", rewrite(lambda table: table[:20]), "batches/ are missing for rank 2,"),
+        ("steps/rank-00002.parquet", with_column("step", 2**31 - 1), "steps/rank-00002.parquet"),
+        ("steps/rank-00002.parquet", flip_a_bit, "steps/rank-00002.parquet"),
+        ("ranks/rank-00002.json", partial(edit, loaders=None), "got `null` - at `$.loaders`"),
+        ("ranks/rank-00002.json", partial(edit, world_size=10**9), "1000000000 is out of range - at `$.world_size`"),
+        ("ranks/rank-00002.json", partial(edit, startup_ns={"import": "long"}), "`$.startup_ns"),
+        ("trial.json", partial(edit, ranks=10**9), "1000000000 is out of range - at `$.ranks`"),
+        ("trial.json", partial(edit, config="other"), "run.json has no config other"),
+    ],
+)
+def test_no_damage_goes_unnamed(one_trial, copy_of, name, damage, told):
+    run = copy_of(one_trial)
+    damage(run / TRIAL / name)
+    report = build_report(run)
+    assert len(report["trials"]) <= 1
+    assert told in " ".join(note for each in (report, *report["trials"]) for note in each["notes"])
+
+
+def test_a_deleted_trial_is_named(three_configs, copy_of):
+    run = copy_of(three_configs)
+    assert load_run(run).notes == []
+    shutil.rmtree(run / "trials/c01-r1")
+    assert load_run(run).notes[0].endswith("deleted: c01-r1.")
+    edit(run / "run.json", plan={"trials": [{"id": "c00-r0"}, {"id": "c02-r3"}]})
+    assert load_run(run).notes[0].endswith("deleted: c02-r3.")
+
+
+def test_keys_of_a_later_release_are_kept(one_trial, copy_of):
+    run = copy_of(one_trial)
+    edit(run / TRIAL / "ranks/rank-00000.json", later={"offset": -1})
+    trial = load_run(run).trials[0]
+    assert (trial.ranks[0]["later"], trial.notes) == ({"offset": -1}, [])
 
 
 def test_a_trial_with_no_record_is_left_out(cli, three_configs, copy_of):
