@@ -12,6 +12,7 @@ from .options import THEN_THE_SCRIPTS_OWN, for_typer
 from .predict import predict
 from .report import report
 from .run import run
+from .selftest import selftest
 from .sweep import sweep
 from .tune import tune
 
@@ -34,6 +35,7 @@ app.command(context_settings=THEN_THE_SCRIPTS_OWN)(tune)
 app.command()(export)
 app.add_typer(jobs.app, name="jobs")
 app.command()(doctor)
+app.command()(selftest)
 
 
 @app.command()

@@ -1,0 +1,89 @@
+"""Runs a case, and reads both the report on it and the job's own clock."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.library import Results
+from stallscope.analysis.report.build import report_on
+from stallscope.errors import StallscopeError
+from stallscope.schema.report import TrialReport
+from stallscope.schema.selftest import Overhead
+from stallscope.workloads.faults.cases import EMPTY_STEP, Case, Device
+
+from . import ranks
+
+_OVERHEAD_PAIRS = 3
+
+
+class JobFailed(StallscopeError):
+    """A job of the self-test did not run to its end."""
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: list[str]  # their names
+
+    @property
+    def device(self) -> Device:
+        return "cuda" if self.gpus else "cpu"
+
+    def processes_for(self, case: Case) -> int:
+        """NCCL needs a GPU for each rank. With too few, rank 0 runs alone and its peers are faked."""
+        return 1 if 0 < len(self.gpus) < case.ranks else case.ranks
+
+
+@dataclass(frozen=True)
+class Measured:
+    trial: TrialReport
+    own_step_ms: float | None  # over the measured steps, by the job's own clock
+    run_queue_ms: float  # for which a rank's main thread waited for a core in each step; the worst rank's
+
+
+def measure(case: Case, node: Node, out: Path, baseline: bool = False) -> Measured:
+    """Trace the case, or the same job without its fault, into the run folder `out`."""
+    options = [f"--out={out}", f"--steps={case.steps}"]
+    faked = node.processes_for(case) < case.ranks
+    if (mbit := (case.job if baseline else case.faulty_job).link_mbit) and not faked:
+        options.append(f"--set=network.bandwidth={mbit}Mbit")
+    clock = _own_clock(case, node, options, ["--baseline"] * baseline + ["--fake-peers"] * faked)
+    (trial,) = report_on(load_run(out)).trials
+    steps = Results(out).steps.query("rank == 0 and not warmup")["step"].to_numpy()
+    steps = steps[(steps > 0) & (steps < min(len(rank["ends_ms"]) for rank in clock))]
+    if not len(steps):
+        return Measured(trial, None, 0)
+
+    def per_step(totals: list[float]) -> float:
+        return float(np.diff(totals)[steps - 1].mean())
+
+    return Measured(trial, per_step(clock[0]["ends_ms"]), max(per_step(rank["run_queue_ms"]) for rank in clock))
+
+
+def overhead(node: Node) -> Overhead:
+    """Of runs without and with the tracer, which alternate, the least median step."""
+
+    def median_ms(options: list[str] | None) -> float:
+        (clock,) = _own_clock(EMPTY_STEP, node, options, [f"--steps={EMPTY_STEP.steps}"])
+        return float(np.median(np.diff(clock["ends_ms"])))
+
+    with tempfile.TemporaryDirectory(prefix="stallscope-selftest-") as folder:
+        pairs = [(median_ms(None), median_ms([f"--out={folder}/{pair}"])) for pair in range(_OVERHEAD_PAIRS)]
+    return Overhead(*map(min, zip(*pairs, strict=True)))
+
+
+def _own_clock(case: Case, node: Node, options: list[str] | None, flags: list[str]) -> list[dict[str, list[float]]]:
+    """Run the job, and return what each rank's own clock read at the end of each step."""
+    with tempfile.TemporaryDirectory(prefix="stallscope-selftest-") as folder:
+        log, processes = Path(folder, "log"), node.processes_for(case)
+        log.touch()
+        args = [node.device, case.name, *flags, f"--rendezvous=file://{folder}/store", f"--clocks={folder}"]
+        failure = ranks.run(processes, options, args, log)
+        clocks = sorted(Path(folder).glob("clock-*.json"))
+        if failure or len(clocks) < processes:
+            tail = log.read_text(errors="replace")[-2000:]
+            raise JobFailed(f"The job failed: {failure or 'it left no record of its steps'}.\n{tail}".strip())
+        return [json.loads(path.read_text()) for path in clocks]

@@ -1,0 +1,80 @@
+"""Which cases a node can run, and how each verdict compares with the truth."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from stallscope.host import machine
+from stallscope.schema.selftest import CaseResult, SelfTestResult, Truth
+from stallscope.workloads.faults.cases import IN_TURNS, Case, Job
+
+from .runs import JobFailed, Measured, Node, measure, overhead
+
+_DISTURBED_SHARE = 0.1  # of the step
+
+
+def run_cases(cases: Sequence[Case], node: Node, out: Path, say: Callable[[str], None]) -> SelfTestResult:
+    """Run each case into a folder under `out`, and then measure the tracer's overhead. `say` gets the progress."""
+    baselines: dict[tuple[Job, int], Measured] = {}
+
+    def baseline_of(case: Case) -> Measured:
+        if (key := (case.job, case.ranks)) not in baselines:
+            short = replace(case, steps=min(case.steps, Case.steps))
+            baselines[key] = measure(short, node, out / f"{case.name}-baseline", baseline=True)
+        return baselines[key]
+
+    def result_of(case: Case) -> CaseResult:
+        truth = Truth(case.cause, case.culprit)
+        if reason := reason_to_skip(case, node):
+            return CaseResult(name=case.name, truth=truth, result="skipped", reason=reason)
+        try:
+            return score(case, baseline_of(case) if case.fault else None, measure(case, node, out / case.name))
+        except JobFailed as error:
+            return CaseResult(name=case.name, truth=truth, result="failed", reason=str(error))
+
+    results = []
+    for number, case in enumerate(cases, 1):
+        results.append(result_of(case))
+        say(f"[{number}/{len(cases)}] {case.name}: {results[-1].result}")
+    try:
+        cost = overhead(node)
+    except JobFailed as error:
+        say(f"The tracer's overhead was not measured. {error}")
+        cost = None
+    return SelfTestResult(node.device, node.gpus, results, cost)
+
+
+def reason_to_skip(case: Case, node: Node) -> str | None:
+    """Why this node cannot give the case its truth. With too few cores, that would be CPU contention."""
+    if node.processes_for(case) < case.ranks and case.on is not None:
+        return f"it needs {case.ranks} GPUs, " + ("to take turns" if case.on == IN_TURNS else "for one to be at fault")
+    job = case.faulty_job
+    cores = node.processes_for(case) * (1 + job.workers * (job.decode_ms > 0))
+    if min(len(machine.allowed_cores()), machine.cpu_quota() or cores) < cores:
+        return f"it needs {cores} cores"
+    return None
+
+
+def score(case: Case, baseline: Measured | None, measured: Measured) -> CaseResult:
+    trial = measured.trial
+    contention_ms = 0 if case.faulty_job.neighbours else measured.run_queue_ms
+    return CaseResult(
+        name=case.name,
+        truth=Truth(case.cause, case.culprit),
+        result="right" if (trial.verdict.cause, trial.verdict.rank) == (case.cause, case.culprit) else "wrong",
+        verdict=trial.verdict,
+        step_ms=trial.step_ms,
+        own_step_ms=measured.own_step_ms,
+        charged=_charged_share(case.cause, baseline, measured) if baseline else None,
+        budget_ms=trial.budget_ms,
+        profile=trial.profile,
+        disturbed=bool(trial.step_ms and contention_ms >= _DISTURBED_SHARE * trial.step_ms),
+    )
+
+
+def _charged_share(cause: str, baseline: Measured, faulty: Measured) -> float | None:
+    """How much the cause grew in the budget, as a share of how much the step grew by the job's own clock."""
+    if baseline.own_step_ms is None or faulty.own_step_ms is None or faulty.own_step_ms <= baseline.own_step_ms:
+        return None
+    before, after = baseline.trial.budget_ms[cause], faulty.trial.budget_ms[cause]
+    return None if after is None else (after - (before or 0)) / (faulty.own_step_ms - baseline.own_step_ms)

@@ -1,0 +1,1 @@
+"""Short training jobs whose slowness has a known cause. `stallscope selftest` runs them."""
