@@ -1,54 +1,75 @@
-"""Keeping secrets out of the run folder."""
+"""Keeping secrets out of what is stored or shown, and control codes off the terminal."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from stallscope.secret_search import find_secrets as find_secrets
+from stallscope.secret_search import secret_spans
 
 HIDDEN = "[redacted]"
-_SHORTEST = 6  # anything shorter would be found all over ordinary text
-_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|(API|ACCESS|PRIVATE)_KEY)(_|$)"
-    r"|(_KEY|_PASS|_PWD|_PAT|_AUTH|PASSWORD|TOKEN|SECRET)$",
-    re.IGNORECASE,
-)
-_FLAG = re.compile(r"(^|[-_.])((?<!pad.|eos.|bos.|unk.)token|secret|password|(api|access|secret|wandb)[-_]?key)$", re.I)
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-
-
-def find_secrets(variables: Mapping[str, str], args: list[str]) -> set[str]:
-    """The values of secret-looking variables and flags, and the passwords in URLs."""
-    found = {value for name, value in variables.items() if _VARIABLE.search(name) and not value.startswith("/")}
-    for arg, following in zip(args, [*args[1:], ""], strict=False):
-        name, equals, value = arg.partition("=")
-        if _FLAG.search(name) and (equals or (name.startswith("-") and not following.startswith("-"))):
-            found.add(value if equals else following)
-    found.update(*map(_URL_PASSWORD.findall, [*variables.values(), *args]))
-    return {value for value in found if not re.fullmatch(r"(?i)[\d.]{0,5}|true|false|none|yes|no", value)}
+SHORTEST = 6  # a shorter secret would be found all over ordinary text
+_WEB_USER = re.compile(r"(https?://)[^/\s:@]{1,256}@")  # with no password it may be a token, however short
+# Readers depend on these values, which are stallscope's own words even where a password happens to equal one.
+_OWN_KEYS = frozenset({"id", "config", "source", "status", "state", "kind", "launch", "timeline", "backend"})
 
 
 class Redactor:
-    """Different secrets get different numbers, so that configs that differ only in one stay apart."""
+    """Replaces the given secrets, and others that their form gives away, such as the password in a URL."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._labels = {secret: f"[redacted {n}]" for n, secret in enumerate(dict.fromkeys(secrets), 1)}
+        self._spellings = {
+            spelling: secret for secret in self._labels if len(secret) >= SHORTEST for spelling in _spellings(secret)
+        }
 
-    def record(self, value: Any) -> Any:
-        """A copy of a JSON value."""
+    def record(self, value: Any, in_setting: bool = False) -> Any:
+        """A copy of a JSON value. Arguments and settings get numbered labels, so that different configs stay apart."""
         if isinstance(value, dict):
-            return {key: self.record(item) for key, item in value.items()}
+            return {key: self._entry(str(key), item, in_setting) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.record(item) for item in value]
-        if isinstance(value, str):
-            name, equals, rest = value.partition("=")
-            return self._labels.get(value) or (
-                name + equals + self._labels[rest] if rest in self._labels else self.text(value)
-            )
-        return self._labels.get(str(value), value)
+            return [self.record(item, in_setting) for item in value]
+        if not isinstance(value, str):
+            return self._labels.get(str(value), value) if in_setting else value
+        if value in self._labels:
+            return self._labels[value]
+        name, equals, rest = value.partition("=")
+        return name + equals + self._labels[rest] if rest in self._labels else self.text(value, numbered=in_setting)
 
-    def text(self, text: str) -> str:
-        for secret in sorted(self._labels, key=len, reverse=True):
-            if len(secret) >= _SHORTEST:
-                for form in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
-                    text = text.replace(form, HIDDEN)
-        return text
+    def _entry(self, key: str, value: Any, in_setting: bool) -> Any:
+        if key in _OWN_KEYS and isinstance(value, str) and re.fullmatch(r"[\w-]{1,20}", value):
+            return value
+        return self.record(value, in_setting or key.startswith(("args.", "env.")))
+
+    def text(self, text: str, numbered: bool = False) -> str:
+        """A copy of a log or a message."""
+        spans = [(start, end) for start, end, sure in secret_spans(text) if sure or text[start:end] in self._labels]
+        for spelling in self._spellings:
+            if spelling in text:
+                spans += [match.span() for match in re.finditer(re.escape(spelling), text)]
+        pieces, done = [], 0
+        for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if start >= done:  # overlapping secrets become one label
+                pieces += [text[done:start], self._labels.get(text[start:end], HIDDEN) if numbered else HIDDEN]
+            done = max(done, end)
+        return _WEB_USER.sub(rf"\1{HIDDEN}@", "".join(pieces) + text[done:])
+
+
+def _spellings(secret: str) -> set[str]:
+    """The secret as it is printed in JSON, by `repr`, in a shell's quotes and in a URL."""
+    raw = secret.encode(errors="surrogateescape")
+    escaped = (json.dumps(secret)[1:-1], repr(secret)[1:-1], secret.replace("'", "'\"'\"'"))
+    forms = {secret, *escaped, quote(raw), quote(raw, safe=""), quote_plus(raw), unquote(secret)}
+    return {form for form in forms if len(form) >= SHORTEST}
+
+
+def without_numbers(value: Any) -> Any:
+    """A redacted JSON value with plain labels, since a secret's number depends on which others there are."""
+    return json.loads(re.sub(r"\[redacted \d+\]", HIDDEN, json.dumps(value)))
+
+
+def printable(text: str, keep: str = "") -> str:
+    r"""The text with its control characters written out, such as `\x1b`, except for those in `keep`."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
