@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .roles import DEVICE, H2D, Role
-from .spans import Spans, Times
+from .spans import NOTHING, Spans, Times
 from .trace import Trace, spans_of
 
 BEFORE_THE_TRACE = -1
@@ -72,3 +72,16 @@ def unseen_work(trace: Trace, work: DeviceWork) -> Spans:
     gaps = (queued | trace.spans(Role.SYNC)) - work.spans() - trace.spans(Role.HOST_COLLECTIVE)
     long = gaps.ends - gaps.starts > _LAUNCH_LATENCY_NS
     return Spans(gaps.starts[long], gaps.ends[long])
+
+
+def lost_kernels(trace: Trace, work: DeviceWork) -> Spans:
+    """Where kernels that the trace lacks may have run: from their launch until the work launched next begins."""
+    launch_names = [i for i, name in enumerate(trace.names) if "Launch" in name and "HostFunc" not in name]
+    calls, seen = trace.select(Role.LAUNCH), trace.select(*DEVICE)["correlation"]
+    if (seen < 0).all():  # nothing joins this trace's kernels to their launches
+        return NOTHING
+    lost = calls[np.isin(calls["name"], launch_names) & (calls["correlation"] >= 0)]
+    lost = lost[~np.isin(lost["correlation"], seen)]
+    order = np.argsort(work.launched, kind="stable")
+    next_starts = np.append(work.events["start"][order], trace.events["end"].max())
+    return Spans.of(lost["start"], next_starts[np.searchsorted(work.launched[order], lost["start"], "right")])

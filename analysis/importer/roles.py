@@ -67,9 +67,13 @@ _RUNTIME = (
     (r"\w+(Malloc|Free|HostAlloc|Host(Register|Unregister)|Mem(Alloc|Create|Release|Map|Unmap))", Role.ALLOCATION),
     (r"", Role.QUERY),
 )
+_DEEP_EP = r"(void )?(deep_ep|dpsk::ep)::[\w:]*(dispatch(?!_layout)|combine|notify|barrier)"
 _KERNEL = (
     (r"(void )?(nccl|rccl|msccl)", Role.COLLECTIVE),
     (r"[^<]*(multimem_all_|(one|two)_shot_all_reduce|cross_device_reduce)", Role.COLLECTIVE),
+    (_DEEP_EP, Role.COLLECTIVE),
+    (r"(?i)triton_|[^<(]*(gemm|matmul|copy|pack|layout)", Role.KERNEL),  # named after the collective that they serve
+    (r"(?i)[^<(]*(all_?reduce|all_?gather|reduce_?scatter|all_?(to|2)_?all|nvshmem|userbuffers)", Role.COLLECTIVE),
     (r"", Role.KERNEL),
 )
 _COPY = (
@@ -94,6 +98,15 @@ _RULES = {
     "memset": ((r"", Role.MEMSET),),
     "overhead": _OVERHEAD,
 }
+# Categories that repeat, or say nothing about, where the time went.
+_PASSED_OVER = frozenset((
+    "trace", "python", "python_function", "gpu_user_annotation", "cpu_instant_event", "cuda_sync", "cuda_event",
+    "cuda_profiler_range", "external_correlation",
+))  # fmt: skip
+
+
+def is_known(category: str) -> bool:
+    return category.lower() in _RULES or category.lower() in _PASSED_OVER
 
 
 def role_of(category: str, name: str) -> Role | None:
@@ -112,6 +125,8 @@ _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast
 
 def collective_kind(name: str) -> str | None:
     """One spelling for `allreduce`, `nccl:_all_gather_base`, `ncclKernel_AllReduce_RING` and the like."""
+    if re.match(_DEEP_EP, name):
+        return "all_to_all"
     letters = re.sub("[^a-z]", "", name.lower().split("(nccl")[0])
     kinds = (*_KINDS, "reduce", "gather", "scatter", "send", "recv")
     return next((kind for kind in kinds if kind.replace("_", "") in letters), None)

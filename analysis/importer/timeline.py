@@ -5,25 +5,22 @@ from operator import or_
 
 import numpy as np
 
-from .device import DeviceWork, unseen_work
+from .coverage import Coverage
+from .device import DeviceWork
 from .roles import COMPUTE, H2D, OPS, Role
 from .spans import Spans
 from .trace import Trace, having, spans_of
 
 _DISPATCH_NS = 250_000  # a shorter gap between two operators is Python calling the next
 _PROFILER = "profiler"  # its own cost is no part of the job, and stays unexplained
-UNSEEN = "unseen"  # so does work that the trace lacks
+_UNSEEN = "unseen"  # so does work that the trace lacks
 
 
-def collectives_unseen(trace: Trace, work: DeviceWork) -> bool:
-    """Whether NCCL was called and the trace lacks its kernels. A group of one launches none."""
-    alone = (trace.header.distributed or {}).get("world_size") == 1
-    return bool(len(trace.select(Role.NCCL_CALL))) and not len(work.having(Role.COLLECTIVE)) and not alone
-
-
-def step_parts(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> dict[str, Spans]:
-    """Columns of the `steps` table and UNSEEN, as sets that do not overlap. What was not measured is left out."""
-    claims = _device_claims(trace, work, driver) if len(work) else _host_claims(trace, driver)
+def step_parts(trace: Trace, work: DeviceWork, driver: dict[str, Spans], coverage: Coverage) -> dict[str, Spans]:
+    """Columns of the `steps` table, as sets that do not overlap. What was not measured is left out."""
+    if not coverage.knows_the_device:  # the host's events do not say what the steps waited for
+        return {}
+    claims = _device_claims(trace, work, driver, coverage.unseen) if len(work) else _host_claims(trace, driver)
     free = Spans.between(0, int(trace.events["end"].max()))
     parts: dict[str, Spans] = {}
     for name, spans in claims:
@@ -32,17 +29,18 @@ def step_parts(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> dict
         free -= taken
     parts["host_ns"] = parts["host_ns"] | free if "host_ns" in parts else free
     del parts[_PROFILER]
+    parts.pop(_UNSEEN, None)
     for name, role in (("data_ns", Role.LOADER), ("gc_ns", Role.GC), ("checkpoint_ns", Role.CHECKPOINT)):
         if not len(trace.select(role)):
             del parts[name]
-    if collectives_unseen(trace, work):
+    if not coverage.sees_collectives:
         del parts["comm_ns"]
-        if len(work):
+        if len(work) and len(trace.select(Role.NCCL_CALL, Role.COMM_CALL)):
             del parts["host_ns"]  # a GPU that looks idle may be in a collective
     return parts
 
 
-def _device_claims(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> list[tuple[str, Spans]]:
+def _device_claims(trace: Trace, work: DeviceWork, driver: dict[str, Spans], unseen: Spans) -> list[tuple[str, Spans]]:
     """In order of precedence: what the GPU did, then what the host did while the GPU had nothing to do."""
     compute = work.having(*COMPUTE)
     return [
@@ -55,7 +53,7 @@ def _device_claims(trace: Trace, work: DeviceWork, driver: dict[str, Spans]) -> 
         ("host_ns", work.spans(Role.D2H)),
         (_PROFILER, trace.spans(Role.PROFILER)),
         ("cuda_context_ns", _on_training_threads(trace, reduce(or_, driver.values()))),
-        (UNSEEN, unseen_work(trace, work)),
+        (_UNSEEN, unseen),
         ("gc_ns", trace.spans(Role.GC)),
         ("data_ns", _loading(trace)),
         ("comm_ns", _waiting_for_host_collectives(trace)),

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from stallscope.errors import InputError
 
 from .reader import Args, Event, Header, NotATrace, TraceFile
-from .roles import DEVICE, Role, collective_kind, python_role, role_of
+from .roles import DEVICE, Role, collective_kind, is_known, python_role, role_of
 from .spans import Spans
 
 _FIELDS = [("role", "i1"), ("name", "i4"), ("lane", "i4"), ("correlation", "i8"), ("detail", "i8")]
@@ -48,6 +49,9 @@ class Trace:
     lanes: list[tuple[Any, Any]]  # a process and thread, or a device and stream
     messages: list[Message]
     origin_ns: int  # Unix time
+    unknown: dict[tuple[str, Any], tuple[int, float]]  # events of unknown categories: count and ns, by category and pid
+    untimed: Counter[Role]  # events that were left out for lack of a start or a duration
+    open_steps: int  # step markers without a duration, which reach to the trace's end in `events`
 
     def select(self, *roles: Role) -> np.ndarray:
         return having(self.events, *roles)
@@ -96,6 +100,8 @@ class _Reducer:
         self.names: dict[str, int] = {}
         self.lanes: dict[tuple[Any, Any], int] = {}
         self.messages: dict[Message, int] = {}
+        self.unknown: dict[tuple[str, Any], tuple[int, float]] = {}
+        self.untimed: Counter[Role] = Counter()
         self._known: dict[tuple[str, str], tuple[Role | None, int]] = {}
 
     def reduce(self, events: list[Event]) -> np.ndarray:
@@ -105,14 +111,24 @@ class _Reducer:
         aten, query = Role.ATEN, Role.QUERY
         outer_lane, outer_start, outer_end = -1, 0.0, 0.0
         for event in events:
-            category, name, start, length = event.cat, event.name, event.ts, event.dur
-            if length is None or start is None or event.ph != "X" or not category or not name:
+            category, name, start, length = event.cat or "", event.name, event.ts, event.dur
+            if event.ph != "X" or not name:
                 continue
             if category == "python_function":
                 role, name_id = python_role(name), -1
             else:
                 role, name_id = known.get((category, name)) or self._learn(category, name)
-            if role is None or (role is query and length < _SLOW_QUERY_US):
+            if role is None:
+                if category != "python_function" and not is_known(category):
+                    count, time_ns = self.unknown.get((category, event.pid), (0, 0.0))
+                    self.unknown[category, event.pid] = count + 1, time_ns + 1000 * max(length or 0, 0)
+                continue
+            if length is None or start is None:
+                if role is not Role.STEP or start is None:
+                    self.untimed[role] += 1
+                    continue
+                length = -1  # as the profiler writes for an event that had not ended
+            if role is query and length < _SLOW_QUERY_US:
                 continue
             lane = lanes.setdefault((event.pid, event.tid), len(lanes))
             if role is aten:
@@ -147,11 +163,13 @@ def read_trace(path: Path) -> Trace:
     starts, lengths = rows["start"] - origin_us, np.maximum(rows["end"], 0)
     if not (np.all(starts + lengths < _LONGEST_TRACE_US) and abs(origin_us) < 4e15):
         raise InputError(f"{path} is damaged: its times are not microseconds within 30 days. Profile again.")
+    open_steps = (rows["role"] == Role.STEP) & (rows["end"] < 0)
+    lengths[open_steps] = (starts + lengths).max() - starts[open_steps]
     events = rows.view(_ROW)
     events["start"] = np.rint(starts * 1000)
     events["end"] = events["start"] + np.rint(lengths * 1000).astype(np.int64)
     base_ns = (whole(file.header.base_ns) or 0) if origin_us < 1e15 else 0
     return Trace(
         path, file.header, events, list(reducer.names), list(reducer.lanes), list(reducer.messages),
-        base_ns + int(origin_us) * 1000,
+        base_ns + int(origin_us) * 1000, reducer.unknown, reducer.untimed, int(open_steps.sum()),
     )  # fmt: skip

@@ -12,12 +12,13 @@ from stallscope.schema.gpu import GpuRecord
 
 from .activity import describe_gpu
 from .collectives import Collectives, find_collectives
+from .coverage import Coverage, coverage_of
 from .device import BEFORE_THE_TRACE, DeviceWork, device_work
 from .driver import driver_time
 from .roles import DEVICE, Role
 from .spans import NOTHING, Spans
 from .steps import Steps, find_steps
-from .timeline import UNSEEN, collectives_unseen, step_parts
+from .timeline import step_parts
 from .trace import Trace, read_trace, whole
 
 MAX_RANKS = 1_000_000
@@ -51,8 +52,8 @@ def read_window(path: Path) -> Window:
     work = device_work(trace)
     steps = find_steps(trace, work)
     driver = driver_time(trace, work)
-    parts = step_parts(trace, work, driver)
-    unseen = (parts.pop(UNSEEN, NOTHING) & steps.spans()).total() / max(steps.spans().total(), 1)
+    coverage = coverage_of(trace, work, steps, driver)
+    parts = step_parts(trace, work, driver, coverage)
     columns = {name: spans.within(steps.starts, steps.ends) for name, spans in parts.items()}
     distributed = trace.header.distributed or {}
     rank, world_size = _place(path, distributed)
@@ -70,11 +71,21 @@ def read_window(path: Path) -> Window:
         columns={"start_ns": trace.origin_ns + steps.starts, "step_ns": steps.ends - steps.starts, **columns},
         collectives=find_collectives(trace, work, steps, parts.get("comm_ns", NOTHING)),
         startup_ns=_startup(trace, steps, driver),
-        gpu=describe_gpu(trace, work, steps) if len(work) else None,
+        gpu=_gpu(trace, work, steps, coverage),
         loads_in_process=any("SingleProcess" in trace.names[name] for name in trace.select(Role.LOADER)["name"]),
-        notes=_notes(trace, work, steps, unseen),
-        unsupported=_unsupported(trace, work),
+        notes=_notes(trace, work, steps) + coverage.notes,
+        unsupported=coverage.unsupported,
     )
+
+
+def _gpu(trace: Trace, work: DeviceWork, steps: Steps, coverage: Coverage) -> GpuRecord | None:
+    if not len(work) or not coverage.knows_the_device:
+        return None
+    record = describe_gpu(trace, work, steps)
+    if not coverage.sees_collectives:  # not measured, which is not zero
+        del record["collectives"], record["activity_ns"]["communication"]
+        del record["activity_ns"]["exposed_communication"]
+    return record
 
 
 def _place(path: Path, distributed: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -98,7 +109,7 @@ def _startup(trace: Trace, steps: Steps, driver: dict[str, Spans]) -> dict[str, 
     return {"setup": rest, **{name: time or None for name, time in parts.items()}}
 
 
-def _notes(trace: Trace, work: DeviceWork, steps: Steps, unseen: float) -> list[str]:
+def _notes(trace: Trace, work: DeviceWork, steps: Steps) -> list[str]:
     notes = []
     if not len(steps):
         notes.append(
@@ -107,26 +118,10 @@ def _notes(trace: Trace, work: DeviceWork, steps: Steps, unseen: float) -> list[
         )
     elif steps.inferred:
         notes.append("The trace has no step markers, so steps were inferred from the optimizer's annotations.")
-    if len(work) and len(steps) and not np.isin(np.arange(len(steps)), steps.at(work.launched)).all():
-        notes.append("A marked step launched no work on the GPU. It is kept, and lowers the mean step.")
     if (work.launched == BEFORE_THE_TRACE).any():
         notes.append("GPU work that was launched before the trace began is left out.")
-    if unseen > 0.02:
-        notes.append(
-            "For part of each step the GPU shows no work although launched work is waiting. The trace has lost "
-            "events, or another process was using the GPU. That time is left unexplained."
-        )
     if work.other_devices:
         notes.append(f"The process used {work.other_devices + 1} GPUs. The budget follows the busiest, {work.index}.")
     if len(steps) and not len(trace.select(Role.LOADER)):
         notes.append("The trace shows no DataLoader, so any wait for data is part of `host`.")
     return notes
-
-
-def _unsupported(trace: Trace, work: DeviceWork) -> list[str]:
-    """Why the budget cannot carry a verdict."""
-    if not len(work) and len(trace.select(Role.LAUNCH, Role.NCCL_CALL)):
-        return ["the job ran on a GPU and the trace has only the host's events: profile with ProfilerActivity.CUDA"]
-    if collectives_unseen(trace, work):
-        return ["the trace has NCCL calls without their kernels, so communication looks like an idle GPU"]
-    return []

@@ -91,7 +91,7 @@ def test_nccl_calls_without_kernels_leave_communication_unmeasured(load):
 def test_a_gpu_that_keeps_launched_work_waiting_is_not_blamed_on_the_host(load):
     run = load(Trace().note("ProfilerStep#1", 0, 100).kernel(5, 80, 20))
     assert run.mean_ms("host") == 5
-    assert "lost events" in " ".join(run.ranks[0]["notes"])
+    assert "lost events" in " ".join(run.ranks[0]["unsupported"])
 
 
 def test_a_cold_start_with_no_steps_is_budgeted_as_start_up(load):

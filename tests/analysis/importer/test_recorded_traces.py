@@ -27,6 +27,7 @@ STEPS = {
     "tracelens/bert_h100": 1,
     "tracelens/lazy_loading_b200": 0,
 }
+INCOMPLETE = ("hta/recsys_a100_rank0_of16", "hta/no_rank_no_kernels")
 
 pytestmark = pytest.mark.skipif(not TRACES.is_dir(), reason="the recorded traces are not beside the repository")
 
@@ -50,6 +51,7 @@ def test_every_set_reports_with_all_its_steps_and_parts_that_fit(load, name):
     assert (run.steps[[part.name for part in STEP_PARTS]].sum(axis=1) <= run.steps.step_ns).all()
     if len(run.collectives):
         assert run.collectives.exposed_ns.sum() == approx(run.steps.comm_ns.sum(), rel=1e-3)
+    assert any(rank["unsupported"] for rank in run.ranks) == (name in INCOMPLETE)
     if "_of" in name:  # one rank of several
         assert run.report["verdict"]["cause"] != "network"
 
@@ -99,7 +101,7 @@ def test_pinned_and_pageable_copies_are_told_apart(load):
     assert (pinned["count"], pageable["count"]) == (35, 45)
     rate = pinned["bytes"] / pinned["time_ns"]
     assert [pinned["bytes"], rate, pageable["bytes"]] == approx([253.5e6, 12.0, 6.7e3], rel=0.01)
-    assert run.report["verdict"]["cause"] != "host"  # its GPU is busy with kernels that the file lacks
+    assert run.report["verdict"]["cause"] is None  # its GPU is busy with kernels that the file lacks
 
 
 def test_many_small_all_reduces_are_all_there(load):
