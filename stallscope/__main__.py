@@ -33,8 +33,7 @@ def _run_command() -> None:
             sys.stdout.reconfigure(errors="backslashreplace")
         app(prog_name="stallscope")
     except StallscopeError as error:
-        verbose.show_traceback(error)
-        print(f"error: {error}", file=sys.stderr)
+        verbose.show_error(error)
         sys.exit(error.exit_code)
 
 

@@ -5,6 +5,8 @@ may hold secrets.
 """
 
 import logging
+import os
+import sys
 import traceback
 
 _log = logging.getLogger("stallscope")
@@ -23,11 +25,15 @@ def enabled() -> bool:
     return _handler in _log.handlers
 
 
-def show_traceback(error: BaseException) -> None:
-    """Under `--verbose`, print an error's traceback, with the causes that `raise ... from None` hides."""
+def show_error(error: Exception) -> None:
+    """Print an error without secrets. `--verbose` adds its traceback, with the causes that `from None` hides."""
+    from stallscope.redact import Redactor, find_secrets, printable
+
+    text = f"error: {error}"
     if enabled():
         cause: BaseException | None = error
         while cause is not None:
             cause.__suppress_context__ = False
             cause = cause.__context__
-        traceback.print_exception(error)
+        text = "".join(traceback.format_exception(error)) + text
+    print(printable(Redactor(find_secrets(os.environ, sys.argv)).text(text), keep="\n\t"), file=sys.stderr)

@@ -12,26 +12,21 @@ from typing import Any
 
 from stallscope import __version__
 from stallscope.errors import InputError
-from stallscope.redact import Redactor, find_secrets
+from stallscope.redact import without_numbers
 from stallscope.schema import FORMAT
 from stallscope.schema.records import ConfigRecord, RunRecord, TrialRecord
-from stallscope.settings import environment, script_args, shape
+from stallscope.settings import shape
 from stallscope.store.files import commit_trial, create_run, open_run, read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
 from ..sweep.plan import Plan
+from ..sweep.redaction import redacted
+from ..sweep.redaction import secrets_in as secrets_in
 from .failures import INFRASTRUCTURE
 
 
-def secrets_in(plan: Plan) -> list[str]:
-    settings = [config["settings"] for config in plan.configs]
-    found = [find_secrets(environment(each), script_args(plan.args, each)) for each in settings]
-    found += [find_secrets({}, plan.args), find_secrets(os.environ, [])]
-    return list(dict.fromkeys(secret for secrets in found for secret in sorted(secrets)))
-
-
 def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
-    stored = Redactor(secrets_in(plan)).record(plan.to_json())
+    stored = redacted(plan).to_json()
     script = Path(plan.workdir, plan.script.replace(".", "/") + ".py" if plan.module else plan.script)
     digest = hashlib.sha256(script.read_bytes()).hexdigest() if script.is_file() else None
     return RunRecord(
@@ -48,7 +43,10 @@ def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
 
 def _identity(record: RunRecord) -> dict[str, Any]:
     """What trials must share to be compared. The working folder may move: a job has a new one at each submission."""
-    plan, execution = record["plan"], record["execution"]
+    plan = without_numbers(
+        redacted(Plan.from_json(record["plan"])).to_json()
+    )  # an earlier release hid less
+    execution = record["execution"]
 
     def relative(words: list[str]) -> list[str]:
         return [word.replace(plan["workdir"] + os.sep, "") for word in words]

@@ -116,6 +116,7 @@ def show_probe_tracebacks(path: Path) -> None:
     """Under `--verbose`, print the traceback of each probe that failed in this run, once."""
     if not verbose.enabled():
         return
+    from stallscope.redact import printable
     from stallscope.store.files import read_json
     from stallscope.store.layout import RunFolder
 
@@ -124,7 +125,7 @@ def show_probe_tracebacks(path: Path) -> None:
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # the report names damaged records
             first_seen = dict.fromkeys(read_json(file).get("tracebacks", []), file) | first_seen
     for text, file in first_seen.items():
-        print(f"A probe failed, as stored in {file}:\n{text}", file=sys.stderr)
+        print(printable(f"A probe failed, as stored in {file}:\n{text}", keep="\n"), file=sys.stderr)
 
 
 def show_run(path: Path) -> None:

@@ -1,7 +1,11 @@
 """What becomes of a plan: where its run folder goes, where it runs, and the report that follows."""
 
+import atexit
+import contextlib
 import glob
+import itertools
 import logging
+import os
 import re
 import time
 from pathlib import Path
@@ -22,31 +26,43 @@ _log = logging.getLogger(__name__)
 
 
 def run_folder(out: Path | None, name: str, resume: bool = False) -> Path:
+    """`out`; or else the latest runs/NAME-TIME to resume, or a new one, made at once so that no other run takes it."""
     if out is not None:
         return out.expanduser()
     if resume:
         ours = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
         found = (path for path in Path("runs").glob(f"{glob.escape(name)}-*") if ours.fullmatch(path.name))
-        if latest := max(found, default=None):
+        if latest := max((path for path in found if any(path.glob("*"))), default=None):
             return latest
         raise InputError(f"--resume found no runs/{name}-* here. Give the run's folder with --out.")
-    first = path = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    number = 1
-    while path.exists():
-        number += 1
-        path = first.with_name(f"{first.name}-{number}")
+    stem, runs_existed = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", os.path.lexists("runs")
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) and os.path.lexists(path)):
+                raise InputError(f"cannot create the run folder {path}: {error.strerror}. Give --out.") from None
+    atexit.register(_remove_if_empty, path.absolute(), *([] if runs_existed else [path.absolute().parent]))
     return path
+
+
+def _remove_if_empty(*folders: Path) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def dispatch(plan: "Plan", trials: TrialOptions, target: "Target | None" = None, detach: bool = False) -> None:
     """Describe the plan, or run it here or on `target` and print its report. Exits with the run's exit code."""
     from stallscope.orchestrator.cluster.cost import gpu_hours
     from stallscope.orchestrator.run.progress import say
-    from stallscope.orchestrator.sweep.plan import describe
+    from stallscope.orchestrator.sweep.redaction import dry_run_text
 
     wait_s = wait_seconds(trials.wait)
     if trials.dry_run:
-        print(describe(plan) + (f"\n\n{gpu_hours(plan)}" if target else ""))
+        print(dry_run_text(plan) + (f"\n\n{gpu_hours(plan)}" if target else ""))
         return
     for note in plan.notes:
         say(f"note: {note}")

@@ -52,7 +52,7 @@ def _epoch_length(loader: Any) -> float:
         return float("inf")  # its sampler ends the epoch
     try:
         return len(loader)
-    except TypeError:
+    except Exception:  # the user's own __len__, which the script may never call
         return BATCHES_OF_A_STREAM
 
 

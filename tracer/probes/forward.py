@@ -163,5 +163,5 @@ class ForwardProbe:
 
 def _unwrapped(module: Module) -> list[Module]:
     """The module, and those that DDP, DataParallel or torch.compile wrapped to make it."""
-    inner = module._modules.get("module") or module._modules.get("_orig_mod")
+    inner = module._modules.get("module", module._modules.get("_orig_mod"))  # `or` would call the model's __len__
     return [module] if inner is None else [module, *_unwrapped(inner)]

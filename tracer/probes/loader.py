@@ -162,7 +162,7 @@ def _innermost_sampler(loader: Any) -> Any:
 def _length(sized: Any) -> int | None:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError):
+    except Exception:  # the user's own __len__, which the script may never call
         return None
 
 

@@ -52,6 +52,13 @@ class Launch:
         """What the script saw in each step, for each rank."""
         return [[*map(json.loads, path.read_text().splitlines())] for path in sorted(self.folder.glob("*.jsonl"))]
 
+    @property
+    def failed_probes(self):
+        records = [json.loads(path.read_text()) for path in self.folder.glob("run/trials/*/ranks/*.json")]
+        notes = (note for record in records for note in record.get("notes", []) + record.get("unsupported", []))
+        tracebacks = [text for record in records for text in record.get("tracebacks", [])]
+        return tracebacks + [note for note in notes if "probe failed" in note]
+
     def table(self, name):
         return pd.concat(map(pd.read_parquet, self.folder.glob(f"run/trials/*/{name}/*.parquet")))
 
@@ -89,6 +96,7 @@ class Launcher:
                 "out": str(folder / "run"),
             }
             self._done[key] = Launch(folder, self._ask("run" if how == "run" else "fork", job))
+        assert self._done[key].failed_probes == []
         return self._done[key]
 
     def _ask(self, kind, job):

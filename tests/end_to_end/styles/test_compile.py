@@ -22,6 +22,10 @@ def test_the_tracer_adds_no_graph_no_break_and_no_recompile(launch, variant):
     assert result.trial["startup_ms"]["compile"] > 0
 
 
+def test_a_model_compiled_inside_ddp_gets_a_verdict(launch):
+    assert compiled(launch, "inside").trial["verdict"]["cause"] is not None
+
+
 def test_compile_time_is_a_part_of_start_up_and_not_of_warm_up(launch):
     result = compiled(launch, "in-place")  # its backend sleeps for 500 ms
     startup, steps = result.trial["startup_ms"], result.table("steps")

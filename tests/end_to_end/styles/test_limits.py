@@ -60,3 +60,10 @@ def test_pickled_models_optimizers_and_loaders_hold_nothing_of_the_tracer(launch
             pickled = archive.read(f"{path.stem}/data.pkl")
         assert b"DistributedDataParallel" in pickled
         assert b"stallscope" not in pickled
+
+
+def test_objects_with_no_truth_value_and_no_length_are_traced(launch):
+    result = launch("trace", Style("no_length"))
+    assert result.code == 0, result.output
+    assert result.steps == [list(range(12))] * 2
+    assert result.trial["verdict"]["cause"] is not None

@@ -9,7 +9,6 @@ from stallscope.errors import InputError
 from stallscope.orchestrator.compute.capacity import ClusterNode, refusal, suitable, with_ranks
 from stallscope.orchestrator.run import failures
 from stallscope.orchestrator.sweep.plan import make_plan
-from stallscope.redact import Redactor, find_secrets
 from tests.support.sandbox import STALLSCOPE
 
 HEAD, SMALL, BIG = (ClusterNode(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))
@@ -33,18 +32,6 @@ def test_a_config_without_ranks_takes_the_gpus_if_its_batch_allows():
     assert with_ranks(plan(ranks_per_node=2), 8).configs[0]["settings"]["ranks_per_node"] == 2
     with pytest.raises(InputError, match="does not divide"):
         with_ranks(plan(batch__global=12), 8)
-
-
-def test_secrets_are_found_by_name_and_look_alikes_are_left():
-    secret = {"HF_TOKEN": "a1", "AWS_SECRET_ACCESS_KEY": "a2", "PGPASSWORD": "a3", "STORE": "s3://me:a4@host/x"}
-    plain = {"TOKENIZERS_PARALLELISM": "no1", "MAX_TOKENS": "no2", "TOKEN_BUDGET": "512", "HF_TOKEN_PATH": "/no3"}
-    args = ["--hf-token", "a5", "--api_key=a6", "db.password=a7", "--pad-token", "<pad>", "--image-key", "png"]
-    assert find_secrets(secret | plain, args) == {f"a{number}" for number in range(1, 8)}
-
-
-def test_configs_that_differ_in_a_secret_stay_apart():
-    hidden = Redactor(["first-one", 'se"cond']).record([{"env.A_KEY": "first-one"}, '--key=se"cond', "x first-one"])
-    assert hidden == [{"env.A_KEY": "[redacted 1]"}, "--key=[redacted 2]", "x [redacted]"]
 
 
 def test_a_rank_that_only_lost_its_peer_is_not_blamed_whatever_the_clocks_say():

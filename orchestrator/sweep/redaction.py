@@ -1,0 +1,26 @@
+"""A plan's secrets, and the plan as it may be stored or shown."""
+
+import os
+
+from stallscope.redact import SHORTEST, Redactor, find_secrets, printable
+from stallscope.settings import environment, script_args
+
+from .plan import Plan, describe
+
+
+def secrets_in(plan: Plan) -> list[str]:
+    """Those of the plan itself, then those of this process's environment, in an order that repeats."""
+    settings = [config["settings"] for config in plan.configs]
+    found = [find_secrets(environment(each), script_args(plan.args, each)) for each in settings]
+    found.append(find_secrets({}, plan.args))
+    found.append({secret for secret in find_secrets(os.environ, []) if len(secret) >= SHORTEST})
+    return list(dict.fromkeys(secret for secrets in found for secret in sorted(secrets)))
+
+
+def redacted(plan: Plan) -> Plan:
+    return Plan.from_json(Redactor(secrets_in(plan)).record(plan.to_json()))
+
+
+def dry_run_text(plan: Plan) -> str:
+    """The plan's description with no secret and no control code."""
+    return printable(describe(redacted(plan)), keep="\n")
