@@ -21,7 +21,6 @@ from stallscope.store.layout import RunFolder, TrialFolder
 
 from ..sweep.plan import Plan
 from ..sweep.redaction import redacted
-from ..sweep.redaction import secrets_in as secrets_in
 from .failures import INFRASTRUCTURE
 
 
@@ -43,9 +42,7 @@ def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
 
 def _identity(record: RunRecord) -> dict[str, Any]:
     """What trials must share to be compared. The working folder may move: a job has a new one at each submission."""
-    plan = without_numbers(
-        redacted(Plan.from_json(record["plan"])).to_json()
-    )  # an earlier release hid less
+    plan = without_numbers(redacted(Plan.from_json(record["plan"])).to_json())  # an earlier release hid less
     execution = record["execution"]
 
     def relative(words: list[str]) -> list[str]:

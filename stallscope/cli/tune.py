@@ -85,10 +85,10 @@ def _check_keys(kept: list[str], allowed: list[str]) -> None:
 
 
 def _described(plan: "Plan", trials: int, time: str | None, memory: str | None) -> str:
-    from stallscope.orchestrator.sweep.plan import describe
+    from stallscope.orchestrator.sweep.redaction import dry_run_text
 
     limits = ", ".join(filter(None, (f"{trials} trials", time, memory and f"{memory} on a node")))
-    baseline = describe(plan).split("\n\n")[1]
+    baseline = dry_run_text(plan).split("\n\n")[1]
     return f"{baseline}\n\nThe baseline runs first, and decides what else does. Limits: {limits}."
 
 

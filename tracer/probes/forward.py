@@ -36,7 +36,7 @@ class ForwardProbe:
         self.syncing: list[Replica] = []  # those whose latest forward pass asked for gradients to be reduced
         self.input_rows = 0  # of the first training pass since the last backward pass
         self._session, self._timeline = guard.session, guard.session.timeline
-        self._patched: set[type] = {DistributedDataParallel}
+        self._patched: WeakSet[type] = WeakSet([DistributedDataParallel])  # a class holds its script's globals
         self._trained: WeakSet[Module] = WeakSet()
         self._plain_call = Module.__call__
 

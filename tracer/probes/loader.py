@@ -4,7 +4,7 @@ import hashlib
 import multiprocessing
 from time import perf_counter_ns, thread_time_ns
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.utils.data import IterableDataset, dataloader
 
@@ -31,7 +31,7 @@ class LoaderProbe:
         self._sites: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._by_loader: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._by_place: dict[str, Source] = {}
-        self._unstamps: set[type] = set()
+        self._unstamps: WeakSet[type] = WeakSet()
 
     def install(self) -> None:
         guard, base = self.guard, dataloader._BaseDataLoaderIter
