@@ -70,15 +70,19 @@ def _small(evidence: TimedEvidence, count: float, kinds: list[CollectiveTraffic]
 
 
 def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
+    transports = evidence.gpu.transports if evidence.gpu else []
+    # NVLink, shared memory and RDMA pass the kernel's counters by, which then show only the job's other traffic.
+    on_sockets = "nccl" not in (traffic.backend or "") or "NET/Socket" in transports
     sent = {f"{host}:{name}": count for (host, name), count in evidence.nodes.growth("net_sent_bytes").items() if count}
-    busiest = dict(sorted(sent.items(), key=lambda item: -item[1])[:8])
+    busiest = dict(sorted(sent.items(), key=lambda item: -item[1])[:8]) if on_sockets else {}
     bus = traffic.bus_bits_per_s
     summary = f"Collectives carry {wording.size(traffic.payload_bytes_per_step)} a step"
     summary += f", at a bus bandwidth of {wording.rate(bus)}" if bus else ""
     summary += f", over {traffic.backend}" if traffic.backend else ""
+    summary += f" ({', '.join(transports)})" if transports else ""
     summary += f". Most bytes left by {next(iter(busiest))}." if busiest else "."
     facts = {"bus_bits_per_s": bus, "backend": traffic.backend, "sent_bytes_by_interface": busiest}
-    advice = "Check that this is the fast interface and transport. Then send less: "
+    advice = f"Check that this is the fast {'interface and ' * on_sockets}transport. Then send less: "
     if "gradients" in traffic.kinds and not any(model.get("comm_hook") for model in evidence.trial.models):
         advice += "compress gradients to 16 bits, or accumulate over more samples."
         return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)

@@ -202,7 +202,7 @@ class NodeRunner:
         own = request.origin.env
         if own is None:
             own = environment.before_ray() | ({"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {})
-        defaults = environment.node_defaults(address, shape(request.settings)[1], bool(self._gpus))
+        defaults = environment.node_defaults(address, shape(request.settings)[1])
         return environment.absolute_python_path(defaults | own | request.variables, request.workdir)
 
     def _why_fresh(self, request: Request, parent: Parent) -> str | None:

@@ -36,15 +36,16 @@ def interface_of(address: str) -> str | None:
     return next((name for name, found in addresses if any(each.address == address for each in found)), None)
 
 
-def node_defaults(address: str, ranks_per_node: int, gpus: bool) -> dict[str, str]:
-    """What the user's environment and the config may both override."""
+def node_defaults(address: str, ranks_per_node: int) -> dict[str, str]:
+    """What the user's environment and the config may both override.
+
+    NCCL chooses its own interface: a variable would override its preference for InfiniBand, and /etc/nccl.conf.
+    """
     env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if ranks_per_node > 1:
         env["OMP_NUM_THREADS"] = "1"
     if interface := interface_of(address):  # left alone, gloo takes what the host name resolves to: often loopback
         env["GLOO_SOCKET_IFNAME"] = interface
-        if gpus and address != LOOPBACK:
-            env["NCCL_SOCKET_IFNAME"] = f"={interface}"
     return env
 
 

@@ -15,6 +15,8 @@ def environment(settings: Settings) -> dict[str, str]:
             variables[key.removeprefix("env.")] = as_text(value)
         for name in lookup(key).variables:
             variables[name] = _spelled_for(name, value)
+    if settings.get("nccl.p2p") is False:  # NVLS uses NVLink too, and has a switch of its own
+        variables.setdefault("NCCL_NVLS_ENABLE", "0")
     return variables
 
 

@@ -137,7 +137,9 @@ _ROWS = (
         _NO_NCCL,
         variables=("NCCL_ALGO",),
     ),
-    Setting("nccl.p2p", SWITCH, "Allows NVLink and PCIe peer-to-peer.", _NO_NCCL, variables=("NCCL_P2P_DISABLE",)),
+    Setting(
+        "nccl.p2p", SWITCH, "Allows NVLink, NVLS and PCIe peer-to-peer.", _NO_NCCL, variables=("NCCL_P2P_DISABLE",)
+    ),
     Setting("nccl.shm", SWITCH, "Allows shared memory within a node.", _NO_NCCL, variables=("NCCL_SHM_DISABLE",)),
     Setting("nccl.infiniband", SWITCH, "Allows InfiniBand and RoCE.", _NO_NCCL, variables=("NCCL_IB_DISABLE",)),
     Setting(

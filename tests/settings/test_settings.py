@@ -88,3 +88,8 @@ def test_a_cap_turns_off_the_transports_that_would_go_around_it():
     asked = {"network.bandwidth": "1Gbit", "nccl.p2p": True, "nccl.infiniband": True}
     assert normalise(asked)[0] == asked | {"nccl.p2p": False, "nccl.infiniband": False}
     assert normalise(asked | {"nodes": 2})[0] == asked | {"nodes": 2, "nccl.infiniband": False}
+
+
+def test_without_peer_to_peer_nvls_is_off_too():
+    assert environment({"nccl.p2p": False}) == {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    assert environment({"nccl.p2p": True}) == {"NCCL_P2P_DISABLE": "0"}

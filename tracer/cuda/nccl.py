@@ -5,34 +5,45 @@ import re
 import socket
 from pathlib import Path
 
-_TRANSPORT = re.compile(r"Channel \d+.* -> .* via (P2P|SHM|NET|COLLNET)(/[A-Za-z_]\w*)?(\S*/GDRDMA)?")
+# A network plugin's name may hold a space, as "AWS Libfabric" does. It ends where the device's number begins.
+_CONNECTION = re.compile(
+    r"(?:Channel|Coll(?:Net)?) \d+.* via "
+    r"(?:(?P<local>(?:P2P|SHM)(?:/[A-Za-z]+)?)|(?P<remote>(?:COLL)?NET/[^/\n]+)(?P<rest>.*))"
+)
+# NVLS has no connections. This line comes when its buffers are set up; "multicast support" only says that it could be.
+_NVLS = re.compile(r"NVLS comm \S+ headRank")
 _INIT_S = re.compile(r"Init timings.*? total (\d+\.\d+)")
+_WRITER = re.compile(r":(\d+):\d+ \[\d+\] NCCL ")
 _MOST_BYTES = 16 * 2**20
 
 
 class NcclLog:
+    """This process's log. Unless the user has set one up, it goes to a file that is named after `own_path`."""
+
     def __init__(self, own_path: Path) -> None:
         self._own_path = own_path
-        self._path: Path | None = None
 
     def prepare(self) -> None:
         """Before NCCL starts. Logging that the user has set up is read if it can be, and never redirected."""
-        level, file = os.environ.get("NCCL_DEBUG", "").upper(), os.environ.get("NCCL_DEBUG_FILE")
-        if file:
-            self._path = Path(file.replace("%h", socket.gethostname().split(".")[0]).replace("%p", str(os.getpid())))
-        elif level in ("", "VERSION"):
-            self._path = self._own_path
-            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=str(self._path))
+        if not os.environ.get("NCCL_DEBUG_FILE") and os.environ.get("NCCL_DEBUG", "").upper() in ("", "VERSION"):
+            # Ranks that the script starts inherit this, and NCCL puts each one's process id in place of %p.
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=f"{self._own_path}.%p")
 
     def read(self) -> str:
-        if self._path is None or not self._path.is_file():
+        """The log so far, without the lines of other processes that share the file."""
+        host, pid = socket.gethostname().split(".")[0], str(os.getpid())
+        path = Path(os.environ.get("NCCL_DEBUG_FILE", "").replace("%h", host).replace("%p", pid))
+        if not path.is_file():
             return ""
-        with self._path.open(errors="replace") as file:
-            return file.read(_MOST_BYTES)
+        with path.open(errors="replace") as file:
+            lines = file.readlines(_MOST_BYTES)
+        return "".join(line for line in lines if (writer := _WRITER.search(line)) and writer[1] == pid)
 
 
 def transports(log: str) -> list[str]:
-    return sorted({kind + name + ("/GDRDMA" if direct else "") for kind, name, direct in _TRANSPORT.findall(log)})
+    """Such as `P2P/CUMEM`, `SHM/direct`, `NVLS`, `NET/Socket`, `NET/IB/GDRDMA` and `COLLNET/SHARP`."""
+    found = {local or remote + "/GDRDMA" * ("/GDRDMA" in rest) for local, remote, rest in _CONNECTION.findall(log)}
+    return sorted(found | {"NVLS"} if _NVLS.search(log) else found)
 
 
 def init_ns(log: str) -> int | None:

@@ -71,7 +71,7 @@ def train(job_at: Callable[[int], Job], device: torch.device, steps: int, on_ste
         learn = graphed_step(model, next_input())
     else:
         parallel = DistributedDataParallel(model, [device] if device.type == "cuda" else None)
-        if job.link_mbit and dist.get_backend() == "fake":
+        if dist.get_backend() == "fake":
             fake_peers.add_link(parallel, job.link_mbit)
         learn = eager_step(parallel)
     loader, done = inputs.loader(job), 0

@@ -48,7 +48,7 @@ def measure(backend: str) -> dict[str, Any]:
 
 
 def meet(backend: str, rank: str, address: str, port: str, interface: str, patience: timedelta) -> dict[str, Any]:
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
+    os.environ["GLOO_SOCKET_IFNAME"] = interface  # NCCL chooses its own, as it does for a job
     try:
         store = dist.TCPStore(address, int(port), 2, rank == "0", patience)
         dist.init_process_group(backend, store=store, rank=int(rank), world_size=2, timeout=patience)

@@ -71,6 +71,18 @@ def test_a_slow_link_names_the_interface_that_carried_the_bytes(job):
     assert rate(8 * job.payload * 2 * (job.ranks - 1) / job.ranks / 0.08) in summary and "a:eth0" in summary
 
 
+@pytest.mark.parametrize(
+    ("transports", "named"),
+    [(["NVLS", "P2P/CUMEM"], False), (["NET/IB/GDRDMA"], False), ([], False), (["NET/Socket", "P2P/CUMEM"], True)],
+)
+def test_under_nccl_an_interface_is_named_only_for_sockets(job, transports, named):
+    samples = [(at, "net_sent_bytes", "eth0", at * 1e6) for at in (1, 2)]
+    record = {"backend": "nccl", "gpu": {"transports": transports}}
+    found = findings(job, lambda rank, step: [WORK, meet(80)], samples=samples, **record)["slow_link"]
+    assert ("eth0" in str(found), "interface" in found["next_step"]) == (named, named)
+    assert all(transport in found["summary"] for transport in transports)
+
+
 def test_a_slow_rank_is_told_from_uneven_work(job):
     slow = findings(job, lambda rank, step: [WORK, ("backward", 200 * (rank == 1)), meet(1)])
     uneven = findings(job, lambda rank, step: [WORK, ("backward", 200 * (rank == step % 2)), meet(1)])

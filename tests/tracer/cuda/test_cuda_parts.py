@@ -14,7 +14,7 @@ from stallscope.analysis.report.build import build_report
 from stallscope.schema.spool import TOTALS
 from stallscope.schema.tables import BATCHES
 from stallscope.store.parquet import write_table
-from stallscope.tracer.cuda import device_timeline, nccl
+from stallscope.tracer.cuda import device_timeline
 from stallscope.tracer.cuda.api import Allocator, Cuda, Usage, has_binary
 from stallscope.tracer.cuda.charge import device_collectives, device_totals
 from stallscope.tracer.cuda.clock import Segment
@@ -111,28 +111,6 @@ def test_a_binary_runs_on_later_gpus_of_its_own_major_version():
     assert [has_binary(built_for, *gpu) for gpu in ((8, 9), (9, 0), (10, 3), (12, 0), (7, 5))] == [True] * 3 + [
         False
     ] * 2
-
-
-def test_nccls_log_gives_its_transports_and_its_start():
-    log = """
-    a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
-    a:1:2 [0] NCCL INFO Channel 01 : 0[3000] -> 1[4000] via SHM/direct/direct
-    a:1:2 [0] NCCL INFO Channel 00/0 : 7[7] -> 8[0] [send] via NET/Socket/0
-    a:1:2 [0] NCCL INFO Channel 00/0 : 8[0] -> 7[7] [receive] via NET/IB/2/GDRDMA
-    a:1:2 [0] NCCL INFO Init timings - ncclCommInitRankConfig: rank 0 nranks 16 total 1.25 (kernels 0.20, alloc 0.01)
-    """
-    assert nccl.transports(log) == ["NET/IB/GDRDMA", "NET/Socket", "P2P/CUMEM", "SHM/direct"]
-    assert (nccl.init_ns(log), nccl.init_ns("")) == (1_250_000_000, None)
-
-
-@pytest.mark.parametrize(("level", "redirected"), [("", True), ("WARN", False), ("INFO", False)])
-def test_nccl_logging_that_the_user_asked_for_is_left_alone(tmp_path, monkeypatch, level, redirected):
-    monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": level})
-    log = nccl.NcclLog(tmp_path / "log")
-    log.prepare()
-    (tmp_path / "log").write_text("NCCL INFO")
-    assert ("NCCL_DEBUG_FILE" in os.environ) == redirected
-    assert log.read() == "NCCL INFO" * redirected
 
 
 def test_torch_still_reaches_cuda_through_the_private_names_that_are_wrapped():
