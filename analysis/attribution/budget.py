@@ -58,7 +58,7 @@ class Budget:
     def parts_ms(self) -> pd.Series:
         """The mean step, by the parts that were measured."""
         parts = self.charges.columns[2:]
-        return pd.Series([self.charges[part].to_numpy().sum() for part in parts], parts) / len(self.lengths)
+        return pd.Series([self.charges[part].to_numpy().sum(dtype=float) for part in parts], parts) / len(self.lengths)
 
     @cached_property
     def causes_ms(self) -> dict[str, float | None]:

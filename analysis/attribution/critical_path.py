@@ -50,7 +50,7 @@ def charge(own: Parts, comm_ms: np.ndarray, total_ms: np.ndarray, last: np.ndarr
     row = np.where(off_path, len(last) + np.cumsum(off_path) - 1, step)
 
     def padded(on_path: np.ndarray) -> np.ndarray:
-        return np.append(on_path, np.zeros(off_path.sum()))
+        return np.concatenate((on_path, np.zeros(off_path.sum())), dtype=np.float32)
 
     parts = {part: padded(values[last, steps]) for part, values in own.items()}
     if "compute" in own:

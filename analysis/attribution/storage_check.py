@@ -29,7 +29,7 @@ def without_false_storage(trial: StoredTrial, batches: pd.DataFrame) -> pd.DataF
         if (rows := rows_of.get(int(key[1]))) is not None:
             waited = series.get("storage_wait_s", {}).get(key) or [(at, 0) for at, _ in watched]
             storage[rows] *= _borne_out(starts[rows], claimed[rows].astype(np.int64), watched, waited)
-    batches["fetch_blocked_ns"] += claimed - storage
+    batches["fetch_blocked_ns"] = batches["fetch_blocked_ns"] + (claimed - storage)
     batches["fetch_storage_ns"] = storage
     return batches
 

@@ -129,10 +129,9 @@ class StoredTrial:
             if values.type == pa.string():
                 text = values.fill_null("").combine_chunks().dictionary_encode()
                 columns[name] = pd.Categorical.from_codes(text.indices.to_numpy(), text.dictionary.to_pylist())
-            elif not values.null_count:
-                columns[name] = values.to_numpy()
-            elif values.null_count < len(values):
-                columns[name] = values.fill_null(pa.scalar(0).cast(values.type)).to_numpy()
+            elif values.null_count < max(1, len(values)):
+                filled = values.fill_null(pa.scalar(0).cast(values.type)) if values.null_count else values
+                columns[name] = _unrepeated(filled.to_numpy())
             if values.nbytes > _WORTH_RELEASING_BYTES:
                 pa.default_memory_pool().release_unused()
         return pd.DataFrame(columns, copy=False)
@@ -172,6 +171,11 @@ class StoredTrial:
             more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
             what = f"a field of {names}{more} ({fault})" if fault else f"{names}{more}"
             self.note(f"Damaged, and left out: {what}.")
+
+
+def _unrepeated(values: np.ndarray) -> np.ndarray:
+    """Many columns have one value in all their rows, and then need no memory."""
+    return np.broadcast_to(values[0], len(values)) if len(values) and (values == values[0]).all() else values
 
 
 def arrays(frame: pd.DataFrame) -> Columns:

@@ -29,11 +29,11 @@ class Cores(NamedTuple):
 def cores_of(evidence: TimedEvidence) -> Cores | None:
     budget, records = evidence.budget, evidence.trial.ranks
     worst = records.get(int(budget.grid.ranks[budget.own_ms(*parts_of("cpu_contention")).argmax()]), {})
-    if not (cpu := worst.get("cpu")):
+    if not (cpu := worst.get("cpu")) or not cpu["affinity"]:
         return None
-    local = (record for record in records.values() if record.get("host") == worst["host"])
+    local = (record for record in records.values() if record.get("host") == worst.get("host"))
     sharing = sum(not set(record.get("cpu", cpu)["affinity"]).isdisjoint(cpu["affinity"]) for record in local)
-    return Cores(worst["host"], cpu["affinity"], cpu["quota"], sharing, cpu["threads"])
+    return Cores(worst.get("host", ""), cpu["affinity"], cpu["quota"], sharing, cpu["threads"])
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from .scenario import LIKELY, Assumptions, Scenario
 _MOST_MODELS = 100
 _RANK_STEPS = 64  # of one replay
 _ALL_RANK_STEPS = 1600  # over all configs
+_MOST_STEPS = 20_000  # of a long trial, that a model is made from
 _ALIKE = 0.25  # a repeat whose stake differs by less needs no replay of its own
 _TOO_MANY = f"Gains are predicted for the first {_MOST_MODELS} configs. For another: stallscope predict --config ID."
 
@@ -39,9 +40,9 @@ class Gains:
         timed = [each for each in findings if usable and each.at_stake_ms and each.cause != "unexplained"]
         unknown = [each for each in timed if not self._is_known(config, each)]
         if budget and unknown and self._may_model(config):
-            model = Model(trial, budget, self._rank_steps)
+            model = Model(trial, budget.window(_MOST_STEPS), self._rank_steps)
             self._known |= {
-                (config, each.kind): _Known((each.at_stake_ms or 0), _gain(model, each)) for each in unknown
+                (config, each.kind): _Known((each.at_stake_ms or 0), _gain(model, budget, each)) for each in unknown
             }
         for finding in findings:
             known = self._known.get((config, finding.kind)) if finding in timed else None
@@ -65,11 +66,13 @@ class Gains:
         return False
 
 
-def _gain(model: Model, finding: Finding) -> float | None:
-    if model.doubt:
-        return None
+def _gain(model: Model, budget: Budget, finding: Finding) -> float | None:
+    """Milliseconds per step. `budget` is the whole trial's, of which the model may have only a window."""
     parts = KINDS[finding.kind].parts or parts_of(finding.cause or "")
-    share = min(1.0, (finding.at_stake_ms or 0) / max(model.recording.budget.part_ms(*parts), 1e-9))
+    whole_ms, modelled_ms = budget.part_ms(*parts), model.recording.budget.part_ms(*parts)
+    if model.doubt or abs(modelled_ms - whole_ms) > _ALIKE * whole_ms:
+        return None
+    share = min(whole_ms, finding.at_stake_ms or 0) / max(modelled_ms, 1e-9)
     # Where the disk may be at a rate limit, a gain elsewhere is promised only if it holds under that too.
     outlooks = (LIKELY, Assumptions(disk=1)) if model.recording.budget.part_ms("loader_storage") else (LIKELY,)
     step_ms = max(model.step_ms(Scenario(without=frozenset(parts)), assumed) for assumed in outlooks)
