@@ -1,0 +1,61 @@
+"""The report's blocks that come from sampled Python stacks. Their JSON has these keys."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Place(Struct):
+    """A line of code. `file` is the path as the job saw it."""
+
+    file: str
+    line: int
+    function: str
+
+
+class Line(Place, kw_only=True):
+    """A line of the user's, and the time that was lost to it: per step, or once for start-up.
+
+    `source` is its text when it ran, and `callee` is the library call beneath it that took most of that time. `cause`
+    is the cause that most of `ms` is charged to, or for start-up the part. `rank` is set where one rank alone has it.
+    """
+
+    source: str | None
+    callee: str | None
+    cause: str
+    rank: int | None
+    ms: float
+    runs_in: Literal["training thread", "other thread", "loader worker"] = "training thread"
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.line, self.function)
+
+
+class FoldedStack(Struct):
+    """Time per step in one call stack, for a flame graph. A cause's stacks add up to its time in the budget.
+
+    `frames` begins with the outermost, and each reads `function (file.py:line)`, or for a library's `package.function`.
+    It is empty for the time that no sample accounts for.
+    """
+
+    cause: str
+    frames: list[str]
+    ms: float
+
+
+class ModuleTime(Struct):
+    """The forward pass's time per step in one of the model's top-level modules. `kind` is its class."""
+
+    name: str
+    kind: str
+    forward_ms: float
+
+
+class ComputeSplit(Struct, kw_only=True):
+    """The budget's `compute` by pass, which adds up to it, and the forward pass by module, largest first."""
+
+    forward_ms: float | None
+    backward_ms: float | None
+    optimizer_ms: float | None
+    modules: list[ModuleTime]
