@@ -12,6 +12,14 @@ def ms(value: float) -> str:
     return f"{value:.0f} ms" if abs(value) >= 100 else f"{value:.1f} ms" if abs(value) >= 1 else f"{value:z.2f} ms"
 
 
+def duration(milliseconds: float) -> str:
+    """In the unit that suits an epoch."""
+    for unit, scale in (("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if milliseconds >= 1.5 * scale:
+            return f"{milliseconds / scale:.1f} {unit}"
+    return ms(milliseconds)
+
+
 def size(count_bytes: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count_bytes >= scale:

@@ -1,7 +1,8 @@
 """The findings, failures and notes of a run. What many configs share is said once."""
 
+import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from stallscope.schema.records import Failure
@@ -19,14 +20,27 @@ _ACRONYMS = ("cpu", "gpu", "cuda", "nccl", "ddp", "h2d")
 _UNRECORDED = Failure(kind="failed", rank=None, host=None, message="No reason was recorded.", log_tail="")
 
 
-def advice(finding: Finding) -> list[tuple[str, str]]:
+def advice(finding: Finding, config: ConfigReport) -> list[tuple[str, str]]:
     lines = [("Next", finding.next_step)]
     if settings := finding.settings:
         words = (word for key, value in settings.items() for word in ("--set", f"{key}={wording.value_text(value)}"))
         lines.append(("Try", shlex.join(words)))
-    if gain := finding.predicted_gain_ms:
-        lines.append(("Gain", f"about {wording.ms(gain)} a step, predicted, if all of this were gone"))
+    if (gain := finding.predicted_gain_ms) and config.step_ms:
+        lines.append(("Gain", f"At most {_saving(gain, config, 'if all of this were gone')}"))
     return lines
+
+
+def _saving(gain_ms: float, config: ConfigReport, condition: str) -> str:
+    """A gain per step, in the units that people plan with."""
+    share, amounts = gain_ms / config.mean_ms, []
+    if config.epoch_s:
+        epoch_ms = config.epoch_s * 1000
+        amounts.append(f"{wording.duration(share * epoch_ms)} of each {wording.duration(epoch_ms)} epoch")
+    if config.gpu:
+        hours = 24 * config.world_size
+        amounts.append(f"{figures.number(share * hours)} of the {hours:,} GPU-hours that a day of this job takes")
+    text = f"{wording.ms(gain_ms)} a step ({share:.0%}), {condition}."
+    return text + (f" That is {', or '.join(amounts)}." if amounts else "")
 
 
 def findings(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
@@ -63,7 +77,7 @@ def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool) -> Card
     lines = [("", finding.summary)]
     if evidence := figures.facts(finding.evidence):
         lines.append(("Evidence", evidence))
-    lines += advice(finding)
+    lines += advice(finding, config)
     if name_configs:
         others = sorted({other.id for other, _ in group} - {config.id})
         lines.append(("Config", config.id + (f"; also in {figures.listed(others)}" if others else "")))
@@ -109,21 +123,36 @@ def _failure(group: list[TrialReport], brief: bool) -> Card:
     first, failure = group[0], group[0].failure or _UNRECORDED
     where = [f"rank {failure['rank']}"] if failure.get("rank") is not None else []
     where += [f"on {failure['host']}"] if failure.get("host") else []
-    lines = [("", failure["message"])]
+    message, _, details = failure["message"].strip().partition("\n")
+    lines = [("", message)]
     lines += [("Settings", wording.assignments(first.settings))] if first.settings else []
     lines += [("Likewise", figures.listed([trial.id for trial in group[1:]]))] if group[1:] else []
-    log = (failure.get("log_tail") or "").rstrip().splitlines()[-_LOG_LINES if brief else 0 :]
+    log = (failure.get("log_tail") or details).rstrip().splitlines()[-_LOG_LINES if brief else 0 :]
     return Card(Text(f"{first.id}: {failure['kind']}", "bad"), lines, " ".join(where), "\n".join(log))
 
 
 def notes(report: Report, brief: bool) -> list[Block]:
-    seen_in: dict[str, list[str]] = defaultdict(list)
+    """A note that differs between trials only in its numbers is given once, as the first of them has it."""
+    alike: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     for trial in report.trials:
+        seen = Counter[str]()
         for note in trial.notes:
-            seen_in[note].append(trial.id)
-    texts = list(report.notes) + [
-        note if len(ids) == len(report.trials) else f"{figures.listed(ids, 4)}: {note}" for note, ids in seen_in.items()
-    ]
+            seen[pattern := re.sub(r"\d+", "0", note)] += 1
+            alike[pattern, seen[pattern]][trial.id] = note
+    texts = [*report.notes, *(_said_once(by_trial, len(report.trials)) for by_trial in alike.values())]
     if brief and len(texts) > _MOST_NOTES:
         texts[_MOST_NOTES:] = [f"{len(texts) - _MOST_NOTES} more notes are in the HTML and JSON reports."]
-    return [Text(text) for text in texts]
+    return [_with_its_lines(text) for text in texts]
+
+
+def _said_once(by_trial: dict[str, str], trials: int) -> str:
+    (first, note), *others = by_trial.items()
+    if any(other != note for _, other in others):
+        return f"{first}, and with other figures {figures.listed([name for name, _ in others], 3)}: {note}"
+    return note if len(by_trial) == trials else f"{figures.listed(list(by_trial), 4)}: {note}"
+
+
+def _with_its_lines(text: str) -> Block:
+    """What follows a note's first line, such as a traceback, is not reflowed."""
+    first, _, rest = text.strip().partition("\n")
+    return Card(Text(first), [], log=rest) if rest else Text(first)

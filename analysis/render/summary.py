@@ -72,7 +72,7 @@ def _what_to_change(config: ConfigReport) -> list[tuple[str, str]]:
         return [("", healthy)] if cause == "compute" else []
     finding = next((each for each in timed if each.cause == cause), timed[0])
     stake = f"Only {(finding.at_stake_ms or 0) / config.mean_ms:.0%} of the step is at stake. " * (cause == "compute")
-    return [("", stake + finding.summary), *advice(finding)]
+    return [("", stake + finding.summary), *advice(finding, config)]
 
 
 def _verdict(report: Report, config: ConfigReport) -> Card:

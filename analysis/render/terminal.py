@@ -77,7 +77,7 @@ class _Page:
         aside = self.styled(Text(f"[{card.aside}]", "faint")) if card.aside else Line()
         lines = self.wrapped(Line.assemble(self.styled(card.title), "  ", aside), " " * indent)
         inside = " " * (indent + _INDENT)
-        label_width = max(len(label) for label, _ in card.lines) + 2
+        label_width = max((len(label) for label, _ in card.lines), default=0) + 2
         for label, text in card.lines:
             lines += self.wrapped(text, inside + (f"{label}:".ljust(label_width) if label else ""))
         log = printable(card.log).expandtabs(4).splitlines()
