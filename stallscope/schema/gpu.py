@@ -10,7 +10,7 @@ class Tally(TypedDict, total=False):
 
 class Copies(Tally, total=False):
     bytes: int
-    hidden_ns: int  # of `time_ns`, how much ran while the GPU was computing
+    hidden_ns: int  # of `time_ns`, how much the training stream did not wait for
     non_blocking: int  # how many of them the host did not ask to wait for
 
 
@@ -28,6 +28,14 @@ class LongestCollective(TypedDict):
     payload_bytes: int | None
 
 
+class HiddenSync(TypedDict):
+    """A line whose operators wait for the GPU, and how often they did in one step of warm-up."""
+
+    file: str
+    line: int
+    count: int
+
+
 class GpuRecord(TypedDict, total=False):
     """Counts and times are totals over `steps` measured steps, or over the whole trace where that is 0."""
 
@@ -39,6 +47,9 @@ class GpuRecord(TypedDict, total=False):
     # span (first kernel to last), busy, idle, compute, communication, exposed_communication, exposed_copies, profiler
     activity_ns: dict[str, int]
     host_paced_ns: int  # live: compute that the GPU finished as soon as the host had launched it
+    undecided_ns: int  # of that: left in compute, since a sync inside an operator may be why the GPU caught up
+    least_launch_ns: int  # live, not a total: the host's time for the three passes, each in its quickest step
+    hidden_syncs: list[HiddenSync]
     kernels: Tally
     collectives: Tally
     longest_collective: LongestCollective
@@ -46,6 +57,7 @@ class GpuRecord(TypedDict, total=False):
     syncs: dict[str, Tally]  # read_back, blocking_copy, stream, event, device
     syncs_after_copy: int  # non-blocking copies that were followed by a sync before any other work
     allocations: Tally  # driver allocations and frees
+    untimed_allocations: int  # live: those that every step makes, so that no step shows what they add
     allocation_retries: int  # times that the allocator emptied its cache to satisfy a request
     module_loads: Tally
     context_bytes: int  # the process's GPU memory outside the allocator

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -27,9 +28,20 @@ class Allocator(NamedTuple):
     allocated_bytes: int
     reserved_bytes: int
     peak_reserved_bytes: int
-    driver_calls: int
-    retries: int
     ever_allocated_bytes: int = 0  # the cudaMallocAsync backend does not count it
+
+
+class DriverUse(NamedTuple):
+    """The allocators' running counts of allocations and frees that reached the driver."""
+
+    device_calls: int = 0
+    retries: int = 0  # the cache was emptied to satisfy a request
+    pinned_calls: int = 0
+    pinned_ns: int = 0
+
+    def since(self, earlier: "DriverUse") -> "DriverUse":
+        """The script may reset the counts."""
+        return DriverUse(*[max(0, now - then) for now, then in zip(self, earlier, strict=True)])
 
 
 def may_have_gpu() -> bool:
@@ -44,12 +56,16 @@ class Cuda:
         # Private: the public functions look these up at each call. torch.compile knows the public ones by identity,
         # and scripts import them by name, so those cannot be wrapped.
         self.driver_calls = [(torch._C, "_cuda_getDeviceCount"), (torch._C, "_cuda_init")]
-        self.context_calls = [(torch._C, "_cuda_setDevice")]
-        self.sync_calls = {
-            "device": (torch._C, "_cuda_synchronize"),
-            "stream": (torch.cuda.Stream, "synchronize"),
-            "event": (torch.cuda.Event, "synchronize"),
-        }
+        self.context_calls = [(torch._C, "_cuda_setDevice"), *_existing("_accelerator_setDeviceIndex")]
+        self.release_calls = _existing(
+            "_cuda_emptyCache", "_host_emptyCache", "_accelerator_emptyCache", "_accelerator_emptyHostCache"
+        )
+        self.sync_calls = [
+            *(("device", *call) for call in _existing("_cuda_synchronize", "_accelerator_synchronizeDevice")),
+            ("stream", torch.cuda.Stream, "synchronize"),
+            ("event", torch.cuda.Event, "synchronize"),
+        ]
+        self.stream_wait_calls = [(torch.cuda.Event, "wait")]
 
     def contexts(self) -> list[int]:
         """The GPUs on which this process has a context."""
@@ -71,9 +87,17 @@ class Cuda:
             read("allocated_bytes.all.current", 0),
             read("reserved_bytes.all.current", 0),
             read("reserved_bytes.all.peak", 0),
-            read("num_device_alloc", 0) + read("num_device_free", 0),
-            read("num_alloc_retries", 0),
             read("allocated_bytes.all.allocated", 0),
+        )
+
+    def driver_use(self, index: int) -> DriverUse:
+        device = torch.cuda.memory_stats_as_nested_dict(index).get  # flattening them takes several times as long
+        host = torch.cuda.host_memory_stats_as_nested_dict().get
+        return DriverUse(
+            device("num_device_alloc", 0) + device("num_device_free", 0),
+            device("num_alloc_retries", 0),
+            host("num_host_alloc", 0) + host("num_host_free", 0),
+            1000 * (host("host_alloc_time", {}).get("total", 0) + host("host_free_time", {}).get("total", 0)),
         )
 
     def pinned_bytes(self) -> int | None:
@@ -102,10 +126,28 @@ class Cuda:
             pynvml.nvmlShutdown()  # it counts its users, so the script's own use goes on
         return found
 
+    def has_compiled(self) -> bool:
+        dynamo = sys.modules.get("torch._dynamo.utils")  # private: nothing public says whether anything was compiled
+        return bool(dynamo and dynamo.counters.get("stats"))
+
     def tunes_kernels(self) -> bool:
         """Whether the first step also compiled or benchmarked kernels."""
-        dynamo = sys.modules.get("torch._dynamo.utils")  # private: nothing public says whether anything was compiled
-        return bool(torch.backends.cudnn.benchmark or (dynamo and dynamo.counters.get("stats")))
+        return bool(torch.backends.cudnn.benchmark) or self.has_compiled()
+
+    def reports_syncs(self) -> bool:
+        return torch.cuda.get_sync_debug_mode() != 0
+
+    def start_reporting_syncs(self) -> None:
+        with warnings.catch_warnings(action="ignore"):  # the first call says that the mode is a prototype
+            self.report_syncs(True)
+
+    def report_syncs(self, on: bool) -> None:
+        """Have torch warn of each sync."""
+        torch.cuda.set_sync_debug_mode(int(on))
+
+    def new_stream(self, index: int) -> Any:
+        """torch hands streams out in turn from a pool for each priority. Scripts seldom draw on this one."""
+        return torch.cuda.Stream(index, priority=-2)
 
     def new_event(self) -> Event:
         return torch.cuda.Event(enable_timing=True)
@@ -125,6 +167,11 @@ class Cuda:
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()
+
+
+def _existing(*names: str) -> list[tuple[Any, str]]:
+    """Those of these functions that this version of torch has."""
+    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
 
 
 def has_binary(built_for: list[str], major: int, minor: int) -> bool:

@@ -1,8 +1,9 @@
-"""Turns a step as the host saw it into the step as the GPU saw it."""
+"""Turns a step as the host saw it into the step as the GPU saw it. All times are in nanoseconds."""
 
 from bisect import bisect_left
+from collections.abc import Container, Iterable
 
-from stallscope.schema.spool import COLLECTIVE_ROW
+from stallscope.schema.spool import COLLECTIVE_ROW, TOTALS
 
 from ..recording.recorder import Step
 from ..recording.timeline import (
@@ -10,50 +11,149 @@ from ..recording.timeline import (
     BLOCKED,
     CHECKPOINT,
     COMM,
+    CUDA_CONTEXT,
+    DATA,
     FORWARD,
     H2D,
+    HOST,
+    LAUNCH,
     LOSS,
+    MODEL_BLOCKED,
     OPTIMIZER,
     READ,
     READ_BYTES,
     RUNQ,
     SAMPLES,
+    TRACER,
     VALIDATION,
     WRITE_BYTES,
 )
-from .clock import Segment
+from .clock import Segment, SideCopy
 
-STALLS = (RUNQ, READ, BLOCKED, CHECKPOINT)  # what the host's counters take out of a phase
+STALLS = (RUNQ, READ, BLOCKED, CHECKPOINT, TRACER, MODEL_BLOCKED)  # what the host's counters take out of a phase
 COMPUTE = (FORWARD, LOSS, BACKWARD, OPTIMIZER)
 LOADING = (*COMPUTE, READ)  # where the first step's loading of kernels falls: they may have to come from disk
+HOST_PASSES = tuple(map(TOTALS.index, ("host_forward_ns", "host_backward_ns", "host_optimizer_ns")))
+_HOST_FORWARD, _HOST_BACKWARD, _HOST_OPTIMIZER = HOST_PASSES
+_HOST_DATA, _HOST_OTHER = map(TOTALS.index, ("host_data_ns", "host_other_ns"))
+_ON_HOST_CLOCK = {
+    DATA: _HOST_DATA,
+    FORWARD: _HOST_FORWARD,
+    LOSS: _HOST_FORWARD,
+    BACKWARD: _HOST_BACKWARD,
+    OPTIMIZER: _HOST_OPTIMIZER,
+}
 _START, _LEAD, _EXPOSED, _RUNQ = map(COLLECTIVE_ROW.index, ("start_ns", "lead_ns", "exposed_ns", "runq_ns"))
-_CAUGHT_UP_NS = 100_000
+
+# A GPU that keeps up is behind by its last kernels only. One that is the limit falls further behind as the phase goes
+# on, until the launch queue is full: about 1,000 kernels, of which none takes under 2 microseconds.
+_FULL_QUEUE_NS = 2_000_000
+_LAST_KERNELS_SHARE = 0.1
+_EVENT_LATENCY_NS = 50_000
 
 
-def device_totals(host_totals: list[int], segments: list[Segment]) -> list[int]:
-    """A stall of the host costs only what the GPU's backlog did not cover."""
+def caught_up(segment: Segment) -> bool:
+    """Whether the GPU had no backlog to speak of when the host left the segment."""
+    allowed = min(_FULL_QUEUE_NS, _EVENT_LATENCY_NS + _LAST_KERNELS_SHARE * segment.exposed_ns)
+    return segment.lag_after_ns < allowed
+
+
+def device_totals(host_totals: list[int], segments: list[Segment], syncing_phases: Container[int] = ()) -> list[int]:
+    """The step's totals on the GPU's timeline, with the columns that are on the host's clock.
+
+    `syncing_phases` are those with syncs inside operators. There the GPU catches up whichever is the limit.
+    """
     totals = [0] * len(host_totals)
     for count in (READ_BYTES, WRITE_BYTES, SAMPLES):
         totals[count] = host_totals[count]
     for segment in segments:
-        if segment.aside or segment.phase in (COMM, H2D):
-            totals[VALIDATION if segment.aside else segment.phase] += segment.device_ns
-            continue
-        exposed = own = segment.exposed_ns
-        for column, stall in zip(STALLS, segment.stalls, strict=True):
-            share = min(own, stall * exposed // max(1, segment.host_ns))
-            totals[column] += share
-            own -= share
-        totals[segment.phase] += own
-        # The rest is work on the GPU, wherever the host launched it.
-        totals[segment.phase if segment.phase in COMPUTE else LOSS] += segment.device_ns - exposed
+        phase = segment.phase
+        if segment.aside:
+            totals[VALIDATION] += segment.device_ns
+        elif phase == COMM:
+            own, queued = _ddp_work(segment)
+            totals[COMM] += segment.device_ns - own - queued
+            totals[LAUNCH] += own
+            totals[RUNQ] += queued
+            totals[_HOST_BACKWARD] += segment.ddp_ns
+        elif phase == H2D:
+            driver = min(segment.driver_ns, segment.exposed_ns)
+            totals[H2D] += segment.device_ns - driver
+            totals[CUDA_CONTEXT] += driver
+            totals[_HOST_OTHER] += segment.exposed_ns
+        else:
+            _charge(totals, segment, phase not in COMPUTE or (caught_up(segment) and phase not in syncing_phases))
     return totals
 
 
-def host_paced_ns(segments: list[Segment]) -> int:
-    """Compute that the GPU finished as soon as the host had launched it. Events cannot see the gaps inside it."""
-    paced = (each for each in segments if each.phase in COMPUTE and each.lag_after_ns < _CAUGHT_UP_NS)
-    return sum(each.exposed_ns for each in paced if not each.aside)
+def _charge(totals: list[int], segment: Segment, gpu_idle: bool) -> None:
+    """A stall of the host costs only what the GPU's backlog did not cover.
+
+    `gpu_idle` says that the GPU waited for the host once that backlog was gone. If not, it had this segment's work.
+    """
+    phase, exposed = segment.phase, segment.exposed_ns
+    working = segment.device_ns - exposed  # on the GPU after the host had moved on, wherever it was launched
+    if waited := segment.copy_wait_ns:
+        totals[H2D] += waited
+        exposed, working = exposed - max(0, waited - working), max(0, working - waited)
+    left, stalled = exposed, 0
+    if any(segment.stalls) or segment.driver_ns:
+        runq, read, blocked, checkpoint, tracer, model_blocked = segment.stalls
+        if not gpu_idle and 2 * model_blocked < segment.host_ns:
+            model_blocked = 0  # a growing backlog covers short pauses, such as those for the GIL or for a core
+        blocked = max(0, blocked + model_blocked - segment.driver_ns)
+        stalls = (segment.driver_ns, runq * gpu_idle, read, blocked, checkpoint, tracer)
+        for column, stall in zip((CUDA_CONTEXT, RUNQ, READ, BLOCKED, CHECKPOINT, TRACER), stalls, strict=True):
+            if stall:
+                share = min(left, stall if column == CUDA_CONTEXT else stall * exposed // max(1, segment.host_ns))
+                totals[column] += share
+                left -= share
+        stalled = segment.driver_ns + runq + read + blocked + checkpoint + tracer
+        totals[_HOST_OTHER] += stalled - tracer
+    if phase in COMPUTE:
+        totals[LAUNCH if gpu_idle else phase] += left
+        totals[phase] += working
+    else:
+        totals[phase] += left
+        totals[LOSS] += working
+    host_ns = segment.exposed_ns if phase == CUDA_CONTEXT else segment.host_ns  # a free waits for the GPU
+    totals[_ON_HOST_CLOCK.get(phase, _HOST_OTHER)] += max(0, host_ns - segment.synced_ns - stalled)
+
+
+def _ddp_work(segment: Segment) -> tuple[int, int]:
+    """Of a wait for gradients: DDP launching the copies out of its buckets, and waiting for a core to do so."""
+    if not segment.ddp_ns or min(segment.lag_before_ns, segment.lag_after_ns) >= _FULL_QUEUE_NS:
+        return 0, 0
+    own = min(segment.ddp_ns, segment.exposed_ns)
+    return own, min(segment.stalls[0], segment.exposed_ns - own)
+
+
+def undecided_ns(segments: list[Segment], syncing_phases: Container[int]) -> int:
+    """Compute that would be launch-bound, but for a sync inside an operator that may explain why the GPU caught up."""
+    return sum(
+        each.exposed_ns for each in segments if each.phase in syncing_phases and not each.aside and caught_up(each)
+    )
+
+
+def find_copy_wait(segment: Segment, copies: Iterable[SideCopy]) -> None:
+    """Note how long the training stream waited here for copies on other streams.
+
+    A wait that no probe saw shows as a stretch of the loop that ends on the GPU just as a copy does.
+    """
+    begin, end = segment.at_ns, segment.at_ns + segment.device_ns
+    if not segment.awaits_stream:
+        unseen = segment.phase in (HOST, DATA) and any(
+            abs(end - copy.at_ns - copy.device_ns) < _EVENT_LATENCY_NS for copy in copies
+        )
+        if not unseen:
+            return
+        begin += segment.exposed_ns
+    for copy in copies:  # in the order of their launches; copies on several streams may overlap
+        until = min(end, copy.at_ns + copy.device_ns)
+        if (overlap := until - max(begin, copy.at_ns)) > 0:
+            copy.awaited_ns += overlap
+            segment.copy_wait_ns += overlap
+            begin = until
 
 
 def device_collectives(step: Step, segments: list[Segment], last_end_ns: int) -> tuple[list[tuple[int, ...]], int]:
@@ -65,10 +165,11 @@ def device_collectives(step: Step, segments: list[Segment], last_end_ns: int) ->
         if segment.phase == COMM and not segment.aside and rows:
             waits[min(bisect_left(starts, segment.start_ns), len(rows) - 1)].append(segment)
     for row, own in zip(rows, waits, strict=True):
-        row[_EXPOSED] = sum(segment.device_ns for segment in own)
-        row[_RUNQ] = min(row[_RUNQ], sum(segment.exposed_ns for segment in own))
+        whole = sum([segment.device_ns for segment in own])
+        row[_EXPOSED] = whole - sum([sum(_ddp_work(segment)) for segment in own])
+        row[_RUNQ] = min(row[_RUNQ], row[_EXPOSED], sum([segment.exposed_ns for segment in own]))
         if own:
             end = own[-1].at_ns + own[-1].device_ns
-            row[_START] += own[0].lag_before_ns
+            row[_START] += own[0].lag_before_ns + whole - row[_EXPOSED]
             row[_LEAD], last_end_ns = max(0, end - last_end_ns - row[_EXPOSED]), end
     return list(map(tuple, rows)), last_end_ns

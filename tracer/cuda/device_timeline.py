@@ -1,46 +1,61 @@
 """Follows the host's timeline on the GPU, and stores each step once the GPU has finished it."""
 
 import time
+from bisect import bisect_right
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter, sub
 from threading import get_ident
-from typing import Any
 
 from stallscope.schema.gpu import GpuRecord
+from stallscope.schema.records import default_warmup
 
 from ..probes.guard import Guard
+from ..recording.counters import ThreadGroup, native_threads
 from ..recording.recorder import Step
-from ..recording.timeline import FORWARD, Timeline
-from .api import Cuda
-from .charge import COMPUTE, LOADING, STALLS, device_collectives, device_totals, host_paced_ns
+from ..recording.timeline import (
+    BACKWARD,
+    COMM,
+    CUDA_CONTEXT,
+    FORWARD,
+    H2D,
+    LAUNCH,
+    OPTIMIZER,
+    SHORT_NS,
+    TRACER,
+    Timeline,
+    ToDevice,
+)
+from .api import Cuda, DriverUse
+from .charge import HOST_PASSES, LOADING, STALLS, device_collectives, device_totals, find_copy_wait, undecided_ns
 from .clock import DeviceClock, Segment, SideCopy
+from .driver_calls import DriverCalls
+from .tallies import Call, Tallies
 
 _READ_EVERY = 256  # segments, within one long step
 _MOST_SEGMENTS = 1_000_000
-_RECENT_SEGMENTS = 128  # a copy on another stream runs at once, so beside the compute of earlier steps
+_RECENT_COPIES = 64
 _DRAIN_S = 5.0
+_CALIBRATE_EVERY_NS = 50_000_000
+# An event costs microseconds, so a shorter stay than this in a phase between the passes joins the next segment.
+_BRIEF_NS = 50_000
+_ALWAYS_BEGINS = frozenset((FORWARD, COMM, H2D, CUDA_CONTEXT))
+_ALWAYS_ENDS = _ALWAYS_BEGINS | {OPTIMIZER}
+_stalls_of = itemgetter(*STALLS)
+_NO_STALLS = (0,) * len(STALLS)
 
 
 @dataclass(slots=True)
-class Call:
-    """A copy or a sync that the script made."""
-
-    table: str  # `copies` or `syncs`
-    kind: str
-    at_ns: int
-    counts: dict[str, int]
-    timed_by: Segment | SideCopy | None = None
-    awaits_work: bool = False  # a sync whose length is the training stream at work, and not a copy
-
-
-@dataclass
 class _Pending:
     number: int
     start_ns: int
     step: Step
     segments: list[Segment]
     calls: list[Call]
-    side_copies: list[SideCopy] = field(default_factory=list)
+    side_copies: list[SideCopy]
+    driver_use: DriverUse
+    actions: list[Callable[[ToDevice], None]]
 
 
 class DeviceTimeline:
@@ -51,13 +66,24 @@ class DeviceTimeline:
         self.segments: list[Segment] = []
         self.calls: list[Call] = []
         self.steady_compute_ns: int | None = None
+        # Set by the other CUDA probes:
+        self.in_call = False  # the training thread is in a copy or a sync that a probe sees
+        self.synced_ns = 0  # of the open segment
+        self.has_side_copies = False
+        self.syncing_phases: set[int] = set()
+        self.on_switch: Callable[[int], None] | None = None
         self._guard, self._cuda, self._record = guard, cuda, record
         self._session, self._timeline = guard.session, guard.session.timeline
         self.clock = DeviceClock(cuda, index, self._timeline.since)
+        self._driver, self._tallies = DriverCalls(cuda, index), Tallies(record)
+        self._autograd = ThreadGroup()
+        self._autograd.watch([thread for thread, name in native_threads().items() if name == f"pt_autograd_{index}"])
         self._pending: deque[_Pending] = deque()
-        self._recent: deque[Segment] = deque(maxlen=_RECENT_SEGMENTS)
-        self._stalls = [self._timeline.totals[column] for column in STALLS]
-        self._collective_end_ns = self._longest_step_ns = 0
+        self._copies: deque[SideCopy] = deque(maxlen=_RECENT_COPIES)
+        self._actions: list[Callable[[ToDevice], None]] = []
+        self._stalls = _stalls_of(self._timeline.totals)
+        self._least_ns: list[int] = []  # on the host, of each pass
+        self._collective_end_ns = self._longest_step_ns = self._calibrated_at = self._unmarked_ns = 0
         self._marking = False
 
     def switched(self, ended: int, begun: int, span_ns: int) -> None:
@@ -67,38 +93,86 @@ class DeviceTimeline:
         try:
             if get_ident() != timeline.thread:  # autograd's thread: the training thread is waiting for it
                 timeline.short_waits_ns += span_ns
-            before, self._stalls = self._stalls, [timeline.totals[column] for column in STALLS]
-            if self._cuda.capturing():
-                return
-            stalls = tuple([max(0, now - then) for now, then in zip(self._stalls, before, strict=True)])
-            self.segments.append(self.clock.mark(ended, timeline.since, stalls))
-            if begun == FORWARD:
-                self.clock.follow_stream()
-            if len(self.segments) % _READ_EVERY == 0:
-                with self._cuda.on(self.index):
-                    self.clock.read()
-                if len(self.segments) > _MOST_SEGMENTS:
-                    raise OverflowError("the step does not end")
+            if self.on_switch is not None:
+                self.on_switch(begun)
+            if ended != TRACER:
+                self._unmarked_ns += span_ns
+            if self._needs_event(ended, begun) and not self._cuda.capturing():
+                self._mark(ended, begun, span_ns)
         except Exception as error:
             self._give_up(error)
         finally:
             self._marking = False
 
+    def _needs_event(self, ended: int, begun: int) -> bool:
+        if begun in _ALWAYS_BEGINS or ended in _ALWAYS_ENDS or ended == begun or self._unmarked_ns >= _BRIEF_NS:
+            return True
+        # A wait for a side copy must have a segment of its own, and every step needs one.
+        return ended != TRACER and (self.has_side_copies or (begun == TRACER and not self.segments))
+
+    def _mark(self, ended: int, begun: int, span_ns: int) -> None:
+        timeline = self._timeline
+        before, self._stalls = self._stalls, _stalls_of(timeline.totals)
+        stalls = _NO_STALLS if before == self._stalls else tuple(map(sub, self._stalls, before))
+        segment = self.clock.mark(ended, begun, timeline.since, stalls)
+        segment.synced_ns, self.synced_ns, self._unmarked_ns = self.synced_ns, 0, 0
+        self.segments.append(segment)
+        if ended == BACKWARD or (ended == COMM and begun == BACKWARD):
+            # Autograd's own thread does the work, and the training thread's wait for it is no stall.
+            queued = sum([runq for _, runq in self._autograd.advance()]) if span_ns >= SHORT_NS else 0
+            segment.stalls = (min(span_ns, stalls[0] + queued), *stalls[1:-1], 0)
+        self._driver.observe(segment)
+        if begun == FORWARD:
+            self.clock.follow_stream()
+        if len(self.segments) % _READ_EVERY == 0:
+            with self._cuda.on(self.index):
+                self.clock.read()
+            if len(self.segments) > _MOST_SEGMENTS:
+                raise OverflowError("the step does not end")
+
+    def split(self) -> Segment | None:
+        """End the open segment within its phase, and return it. During graph capture there is none."""
+        count = len(self.segments)
+        self._timeline.switch(self._timeline.phase)
+        return self.segments[-1] if len(self.segments) > count else None
+
+    def note_ddp_work(self, cpu_ns: int) -> None:
+        """Takes DDP's time on a core in the wait for gradients that has just ended.
+
+        A host that waits for the GPU spins on a core too. DDP does so where it looks for unused parameters, and when
+        the launch queue is full. Its own work is one launch per gradient, of which the backward pass makes two or more.
+        """
+        searches = any(model["find_unused_parameters"] for model in self._session.record["models"])
+        if self.segments and self.segments[-1].phase == COMM and not searches:
+            self.segments[-1].ddp_ns = min(cpu_ns, self._timeline.totals[BACKWARD] // 2)
+
+    def when_finished(self, action: Callable[[ToDevice], None]) -> None:
+        self._actions.append(action)
+
     def set_aside(self, start_ns: int, end_ns: int) -> None:
         for segment in reversed(self.segments):
-            if segment.start_ns < start_ns:
+            if segment.end_ns <= start_ns:
                 break
-            segment.aside |= segment.start_ns < end_ns
+            segment.aside |= segment.end_ns <= end_ns
         self.calls = [call for call in self.calls if not start_ns <= call.at_ns < end_ns]
-        self._stalls = [self._timeline.totals[column] for column in STALLS]
+        self._stalls = _stalls_of(self._timeline.totals)
 
     def clear(self) -> None:
-        self.segments, self.calls, self._stalls = [], [], [0] * len(STALLS)
+        self.segments, self.calls, self._actions, self._stalls = [], [], [], _NO_STALLS
 
     def add_step(self, number: int, start_ns: int, timeline: Timeline) -> None:
         step = Step(timeline.since, timeline.totals, timeline.collectives, timeline.batches)
         side_copies = [call.timed_by for call in self.calls if isinstance(call.timed_by, SideCopy)]
-        self._pending.append(_Pending(number, start_ns, step, self.segments, self.calls, side_copies))
+        due = timeline.since - self._calibrated_at >= _CALIBRATE_EVERY_NS or number < self._session.warmup
+        pending = _Pending(number, start_ns, step, self.segments, self.calls, side_copies, DriverUse(), self._actions)
+        self._pending.append(pending)
+        try:
+            pending.driver_use = self._driver.step_ended(read=due)
+            if due and not self._cuda.capturing():
+                self._calibrated_at = timeline.since
+                self.clock.calibrate()
+        except Exception as error:
+            self._give_up(error)
         self._store_finished()
 
     def drain(self) -> None:
@@ -114,6 +188,7 @@ class DeviceTimeline:
         if self._pending:
             self._session.recorder.note(f"the GPU had not finished the last {len(self._pending)} steps, which are lost")
             self._pending.clear()
+        self._timeline.device = None
 
     def _store_finished(self) -> int:
         """Returns how many steps are left."""
@@ -141,32 +216,41 @@ class DeviceTimeline:
         if not segments:  # the step was captured in a CUDA graph, and nothing ran
             self._session.recorder.add_step(pending.number, pending.start_ns, host)
             return
-        totals = device_totals(host.totals, segments)
-        collectives, self._collective_end_ns = device_collectives(host, segments, self._collective_end_ns)
         for copy in pending.side_copies:
             self.clock.read_copy(copy)
-        self._recent.extend(segment for segment in segments if segment.phase in COMPUTE)
-        if pending.number >= self._session.warmup:
-            self._count(pending)
-        self.steady_compute_ns = max(sum(times[phase] for phase in LOADING) for times in (totals, host.totals))
-        start = pending.start_ns + segments[0].lag_before_ns
-        step = Step(start + sum(segment.device_ns for segment in segments), totals, collectives, host.batches)
-        self._longest_step_ns = max(self._longest_step_ns, step.since - start)
-        self._session.recorder.add_step(pending.number, start, step)
+            self._copies.append(copy)
+        if self._copies:
+            for segment in segments:
+                find_copy_wait(segment, self._copies)
+        untimed = sum([self._driver.estimate(segment) for segment in segments if not segment.aside])
+        totals = device_totals(host.totals, segments, self.syncing_phases)
+        collectives, self._collective_end_ns = device_collectives(host, segments, self._collective_end_ns)
+        self._count(pending, totals, untimed)
+        for action in pending.actions:
+            action(lambda host_ns: _on_device(segments, host_ns))
+        start = segments[0].start_ns + segments[0].lag_before_ns
+        length = segments[-1].at_ns + segments[-1].device_ns - segments[0].at_ns
+        self._longest_step_ns = max(self._longest_step_ns, length)
+        self._session.recorder.add_step(pending.number, start, Step(start + length, totals, collectives, host.batches))
 
-    def _count(self, pending: _Pending) -> None:
-        record: Any = self._record
-        record["steps"] = record.get("steps", 0) + 1
-        record["host_paced_ns"] = record.get("host_paced_ns", 0) + host_paced_ns(pending.segments)
-        for call in pending.calls:
-            counts = {"count": 1, **call.counts}
-            if (timed := call.timed_by) is not None:
-                hidden = 0 if isinstance(timed, Segment) else _hidden_ns(timed, self._recent)
-                counts.update(time_ns=timed.device_ns, hidden_ns=hidden)
-            record["syncs_after_copy"] = record.get("syncs_after_copy", 0) + counts.pop("after_copy", 0)
-            tally = record.setdefault(call.table, {}).setdefault(call.kind, {})
-            for name, count in counts.items():
-                tally[name] = tally.get(name, 0) + count
+    def _count(self, pending: _Pending, totals: list[int], untimed_calls: int) -> None:
+        session, tallies = self._session, self._tallies
+        passes = [totals[column] for column in HOST_PASSES]
+        self._least_ns = list(map(min, passes, self._least_ns or passes))
+        self._record["least_launch_ns"] = sum(self._least_ns)
+        self.steady_compute_ns = max(sum(passes), totals[LAUNCH] + sum([totals[phase] for phase in LOADING]))
+        if pending.number == session.warmup:
+            tallies.reset()
+        # A warm-up that was lengthened is cut back if the script ends in it, so its added steps count until then.
+        if pending.number >= min(session.warmup, default_warmup(session.spec.steps)):
+            undecided = undecided_ns(pending.segments, self.syncing_phases) if self.syncing_phases else 0
+            paced = totals[LAUNCH] + undecided
+            tallies.add_step(host_paced_ns=paced, undecided_ns=undecided, untimed_allocations=untimed_calls)
+            tallies.add_driver_use(pending.driver_use, totals[CUDA_CONTEXT])
+            tallies.add_calls(pending.calls)
+            tallies.add_waits(self._copies)
+        for copy in self._copies:
+            copy.awaited_ns = 0
 
     def _give_up(self, error: Exception) -> None:
         self._timeline.device = None
@@ -177,6 +261,7 @@ class DeviceTimeline:
             self._session.recorder.add_step(pending.number, pending.start_ns, pending.step)
 
 
-def _hidden_ns(copy: SideCopy, computing: deque[Segment]) -> int:
-    end = copy.at_ns + copy.device_ns
-    return sum(max(0, min(end, each.at_ns + each.device_ns) - max(copy.at_ns, each.at_ns)) for each in computing)
+def _on_device(segments: list[Segment], host_ns: int) -> int:
+    """When the GPU reached the last event that the host had recorded by then, on the GPU's clock."""
+    done = bisect_right(segments, host_ns, key=attrgetter("end_ns"))
+    return segments[done - 1].at_ns + segments[done - 1].device_ns if done else segments[0].at_ns

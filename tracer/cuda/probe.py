@@ -5,14 +5,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stallscope.schema.gpu import GpuRecord, Tally
+from stallscope.schema.gpu import GpuRecord
 
 from ..probes.guard import Guard
 from ..recording.session import Session
 from . import nccl
-from .api import Allocator, Cuda
+from .api import Cuda
 from .contexts import Contexts
 from .device_timeline import DeviceTimeline
+from .graphs import GraphProbe
+from .hidden_syncs import HiddenSyncProbe
 from .startup import StartupProbe, take_from
 from .transfers import TransferProbe
 
@@ -20,7 +22,7 @@ from .transfers import TransferProbe
 class CudaProbe:
     def __init__(self, session: Session, cuda: Cuda) -> None:
         self._session, self._cuda = session, cuda
-        names = ("start-up", "memory", "copy", "NCCL")
+        names = ("start-up", "memory", "copy", "sync", "graph", "NCCL")
         self._guards = {name: Guard(session, f"CUDA {name}", essential=False) for name in names}
         self._timeline_guard = Guard(session, "CUDA timeline")
         self._record = GpuRecord()
@@ -29,11 +31,12 @@ class CudaProbe:
         self._startup = StartupProbe(self._guards["start-up"], cuda, note_usage)
         self._log = nccl.NcclLog(Path(session.spec.spool, f"nccl-{session.record['rank']}.log"))
         self._device: DeviceTimeline | None = None
-        self._warm: Allocator | None = None
+        self._nccl_start_known = False
 
     def install(self) -> None:
         session, guards = self._session, self._guards
         guards["start-up"].protect(self._startup.install)()
+        guards["graph"].protect(GraphProbe(guards["graph"]).install)()
         if dist.is_available():
             guards["NCCL"].patch(dist, "init_process_group", self._joining, lambda token, result: None)
         session.after_steps(0, guards["memory"].protect(self._contexts.note_training_begins))
@@ -42,7 +45,6 @@ class CudaProbe:
         # NVML takes milliseconds, so it is asked in warm-up.
         for count in {1, max(1, session.warmup - 1)}:
             session.after_steps(count, guards["memory"].protect(self._survey))
-        session.after_steps(max(1, session.warmup), guards["memory"].protect(self._read_warm_allocator))
         session.before_record_is_saved += [
             self._timeline_guard.protect(self._drain),
             guards["memory"].protect(self._read_allocator),
@@ -61,12 +63,13 @@ class CudaProbe:
         index = self._contexts.own_gpu()
         if index is None or not self._cuda.allocator(index).allocated_bytes:
             return
-        self._record.update(GpuRecord(steps=0, copies={}, syncs={}, syncs_after_copy=0))
         self._device = self._session.timeline.device = DeviceTimeline(
             self._timeline_guard, self._cuda, index, self._record
         )
         self._session.record["timeline"], self._session.record["gpu"] = "device", self._record
         self._guards["copy"].protect(TransferProbe(self._guards["copy"], self._cuda, self._device).install)()
+        guard = self._guards["sync"]
+        guard.protect(HiddenSyncProbe(guard, self._cuda, self._device, self._record).install)()
 
     def _cuda_busy_capturing(self) -> bool:
         return bool(self._cuda.contexts()) and self._cuda.capturing()
@@ -78,12 +81,10 @@ class CudaProbe:
             if self._device and self._record["gpus_used"] > 1:
                 self._session.recorder.note(f"the rank uses several GPUs, and the budget follows GPU {index}")
 
-    def _read_warm_allocator(self) -> None:
-        if "index" in self._record:
-            self._warm = self._cuda.allocator(self._record["index"])
-
     def _over(self) -> bool:
-        return self._session.stopping or not self._session.active
+        """Whether the measured steps are. Profiled ones may follow."""
+        session = self._session
+        return session.stopping or not session.active or session.steps_done == session.spec.steps
 
     def _drain(self) -> None:
         if self._device is not None and self._over():
@@ -98,11 +99,6 @@ class CudaProbe:
         self._record["reserved_bytes"] = now.peak_reserved_bytes
         if (pinned := self._cuda.pinned_bytes()) is not None:
             self._record["pinned_bytes"] = max(pinned, self._record.get("pinned_bytes", 0))
-        if self._warm is not None:
-            self._record["allocations"] = Tally(count=max(0, now.driver_calls - self._warm.driver_calls))
-            self._record["allocation_retries"] = max(0, now.retries - self._warm.retries)
-            if self._over():  # what the script does after its last step is no part of one
-                self._warm = None
 
     def _estimate_module_loading(self) -> None:
         if self._device and self._device.steady_compute_ns is not None and self._over():
@@ -115,5 +111,6 @@ class CudaProbe:
         if found := nccl.transports(log):
             self._record["transports"] = found
         span = nccl.init_ns(log)
-        if span and "nccl" not in startup and take_from(startup, ("model_sync", "rendezvous", "setup"), span):
-            startup["nccl"] = span
+        if span and not self._nccl_start_known and take_from(startup, ("model_sync", "rendezvous", "setup"), span):
+            self._nccl_start_known = True
+            self._session.add_startup("nccl", span)

@@ -6,12 +6,16 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
-from ..probes.guard import Guard
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from ..probes.guard import RAISED, Guard
 from ..probes.methods import replace_method
 from .api import Cuda
 from .charge import LOADING
 
 _CONTEXT_NS = 10_000_000  # no context is made faster than this
+_CONNECTING_NS = 1_000_000  # launching a collective takes less, once NCCL has connected
 
 
 class StartupProbe:
@@ -22,6 +26,7 @@ class StartupProbe:
         self._contexts = 0
         self._first_compute_ns = 0
         self._in_first_step: int = 0
+        self._reducing_since = 0
         self._undo: list[Callable[[], None]] = []
 
     def install(self) -> None:
@@ -31,6 +36,7 @@ class StartupProbe:
                 self._guard.patch(owner, name, partial(self._calling, part), self._called)
         wrap = partial(self._guard.around, before=partial(self._calling, "context"), after=self._called)
         self._undo += [replace_method(name, wrap) for name in ("to", "cuda", "pin_memory")]
+        self._guard.patch(DistributedDataParallel, "__init__", lambda args, kwargs: args[0], self._watch_reducer)
         self._session.before_step_is_stored.append(self._first_step_ended)
         self._session.after_steps(1, self._guard.protect(self._uninstall))
 
@@ -53,6 +59,24 @@ class StartupProbe:
             self._session.add_startup(part, span)
             if self._session.begun:
                 self._in_first_step += span
+
+    def _watch_reducer(self, model: DistributedDataParallel, result: Any) -> None:
+        """NCCL connects an algorithm when it is first used: in DDP's hook on a gradient, between these two."""
+        if result is RAISED or self._session.steps_done:
+            return
+        for parameter in model.parameters():
+            if parameter.requires_grad and self._cuda.holds(parameter):
+                node = get_gradient_edge(parameter).node
+                self._undo += (node.register_prehook(self._reducing).remove, node.register_hook(self._reduced).remove)
+
+    def _reducing(self, gradients: Any) -> None:
+        self._reducing_since = perf_counter_ns()
+
+    def _reduced(self, *gradients: Any) -> None:
+        span = perf_counter_ns() - self._reducing_since
+        if span > _CONNECTING_NS and "nccl" in (self._session.record.get("backend") or ""):
+            self._session.add_startup("nccl", span)
+            self._in_first_step += span
 
     def _first_step_ended(self) -> None:
         if not self._session.steps_done:

@@ -45,7 +45,7 @@ def install(session: Session) -> None:
     for name, action in (("process group", install_process_group_probe), ("host", install_host_probes)):
         guard = Guard(session, name, essential=False)
         guard.protect(action)(guard)
-    if session.spec.profile:
+    if session.spec.profile or (session.spec.profile is None and session.spec.steps and may_have_gpu()):
         from .profile import Profile
 
         guard = Guard(session, "profiler", essential=False)

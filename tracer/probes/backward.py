@@ -6,6 +6,7 @@ stays free for the script.
 """
 
 from threading import get_ident
+from time import thread_time_ns
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class BackwardProbe:
         self._session, self._timeline = guard.session, guard.session.timeline
         self._depth = 0  # reentrant checkpointing calls backward within backward, and DDP may wait in either
         self._wait: Wait | None = None
-        self._passes = 0
+        self._passes = self._cpu_before_wait_ns = 0
         self._readiness = ReadinessProbe(guard, forward)
         self._before_wait = guard.protect(self._begin_wait)
         self._after_wait = guard.protect(self._end_wait)
@@ -66,10 +67,16 @@ class BackwardProbe:
     def _begin_wait(self) -> None:
         self._queue(self._after_wait)
         self._wait = self._waits.begin(self._wait)
+        if self._timeline.device is not None:
+            self._cpu_before_wait_ns = thread_time_ns()
 
     def _end_wait(self) -> None:
         if self._wait is not None:
+            device = self._timeline.device
+            cpu_ns = 0 if device is None else max(0, thread_time_ns() - self._cpu_before_wait_ns)
             self._waits.pause(self._wait, blocking=False, copying_is_compute=True)
+            if device is not None:
+                device.note_ddp_work(cpu_ns)
 
     def _left(self, token: Any, result: Any) -> None:
         resumed, hook, began = token

@@ -9,6 +9,8 @@ import inspect
 import os
 import sys
 import types
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from .guard import Guard
 from .tensors import tensors_in
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
+_MOST_ITEMS = 64
 _UNWRAPPABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -81,9 +84,15 @@ def _frames_above(frame: types.FrameType) -> list[types.FrameType]:
 
 
 def _is_batch(result: Any) -> bool:
-    items = result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else [result]
-    arrays = [item for item in items if isinstance(item, torch.Tensor) or type(item).__module__ == "numpy"]
-    return any(each.ndim for each in arrays) and not any(each.requires_grad for each in tensors_in(result))
+    return _holds_array(result) and not any(each.requires_grad for each in tensors_in(result))
+
+
+def _holds_array(value: Any, depth: int = 3) -> bool:
+    """In lists and dicts at any usual depth: DALI's batch is a list with a dict for each pipeline."""
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        return depth > 0 and any(_holds_array(item, depth - 1) for item in islice(items, _MOST_ITEMS))
+    return (isinstance(value, torch.Tensor) or type(value).__module__ == "numpy") and getattr(value, "ndim", 0) > 0
 
 
 def _is_model_or_output(value: Any) -> bool:

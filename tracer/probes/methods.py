@@ -1,4 +1,4 @@
-"""Replaces a method of plain tensors, and leaves `torch.Tensor.method` the object that it was.
+"""Replaces a method of tensors, and leaves `torch.Tensor.method` the object that it was.
 
 torch hands that object to `__torch_function__`, and lazy modules and tensor subclasses look it up in tables of their
 own. So assigning to `torch.Tensor.to` would break them.
@@ -19,7 +19,9 @@ class _Replacement:
         self.original, self.method = original, method
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-        if type(tensor) in _PLAIN:
+        kind = type(tensor)
+        # A subclass with a dispatch of its own, such as a fake or a distributed tensor, holds no data itself.
+        if kind in _PLAIN or (tensor is not None and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__):
             return MethodType(self.method, tensor)
         return self.original.__get__(tensor, owner)
 

@@ -1,4 +1,8 @@
-"""`--profile`: a few steps under torch.profiler, right after warm-up. They are extra, and are not measured."""
+"""Records a few steps with torch.profiler. They are extra, and are not measured.
+
+On a GPU they follow the measured steps, because CUPTI slows all that comes after it. On a CPU, and where the script
+runs to its own end, they follow warm-up, and only with `--profile`.
+"""
 
 import warnings
 from pathlib import Path
@@ -18,6 +22,7 @@ _EXTRA_STEPS = 1 + PROFILED_STEPS + 1  # one for the profiler to start, and one 
 class Profile:
     def __init__(self, guard: Guard) -> None:
         self._guard, self._session = guard, guard.session
+        self._asked = bool(self._session.spec.profile)
         self._profiler: Any = None
         self._script_profiles = False
         self._steps = 0
@@ -25,8 +30,25 @@ class Profile:
     def install(self) -> None:
         session = self._session
         self._guard.patch(torch.profiler.profile, "__init__", self._constructing, lambda token, result: None)
-        session.after_steps(max(2, session.warmup), self._begin)
+        session.after_steps(2, self._schedule)  # by now the device and the length of warm-up are known
         session.before_record_is_saved.append(self._guard.protect(self._finish_with_script))
+
+    def _on_gpu(self) -> bool:
+        """Also after the GPU's probe has failed on this rank, since all ranks must run the same number of steps."""
+        return "steps" in self._session.record.get("gpu", {})
+
+    def _schedule(self) -> None:
+        session, steps = self._session, self._session.spec.steps
+        if self._on_gpu() and steps:
+            first = steps
+        elif self._asked and max(2, session.warmup) != steps:
+            first = max(2, session.warmup)
+        else:
+            return
+        if first == session.steps_done:
+            self._begin()
+        else:
+            session.after_steps(first, self._begin)
 
     def _constructing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kwargs.get("on_trace_ready") != self._export:  # a process can run only one profiler
@@ -34,17 +56,27 @@ class Profile:
             self._stop()
 
     def _begin(self) -> None:
-        if self._session.steps_done != self._session.spec.steps:
-            self._session.unmeasured_step = self._step  # on every rank alike, whatever becomes of its profiler
-            self._guard.protect(self._start)()
+        session = self._session
+        session.save()  # whatever becomes of the profiler, the measured steps are stored
+        session.unmeasured_step = self._step  # on every rank alike
+        self._guard.protect(self._start)()
 
     def _start(self) -> None:
+        session = self._session
         if self._script_profiles:
-            self._session.recorder.note("--profile did nothing: the script runs torch.profiler. Import its traces")
+            if self._asked:
+                session.recorder.note("--profile did nothing: the script runs torch.profiler. Import its traces")
             return
-        on_gpu = [ProfilerActivity.CUDA] if self._session.record["timeline"] == "device" else []
+        activities = [ProfilerActivity.CPU]
+        if self._on_gpu():
+            if ProfilerActivity.CUDA in torch.profiler.supported_activities():
+                activities.append(ProfilerActivity.CUDA)
+            elif not self._asked:
+                return
+            if not session.spec.steps:
+                session.recorder.note("CUPTI slows the steps that follow --profile. With --steps, it comes after them")
         self._profiler = torch.profiler.profile(
-            activities=[ProfilerActivity.CPU, *on_gpu],
+            activities=activities,
             schedule=torch.profiler.schedule(wait=0, warmup=1, active=PROFILED_STEPS, repeat=1),
             on_trace_ready=self._export,
         )
@@ -59,7 +91,8 @@ class Profile:
 
     def _advance(self) -> None:
         if self._profiler is not None:
-            self._profiler.step()
+            with warnings.catch_warnings(action="ignore"):
+                self._profiler.step()
             if self._steps > PROFILED_STEPS:
                 self._stop()
 
@@ -76,8 +109,10 @@ class Profile:
             profiler.stop()
 
     def _finish_with_script(self) -> None:
-        if not self._session.active:
+        session = self._session
+        if not session.active:
             self._stop()
-            if self._steps <= PROFILED_STEPS and not self._script_profiles:
-                needed = max(2, self._session.warmup) + _EXTRA_STEPS
-                self._session.recorder.note(f"--profile recorded nothing: it needs a job of more than {needed} steps")
+            if self._asked and self._steps <= PROFILED_STEPS and not self._script_profiles:
+                first = session.spec.steps if self._on_gpu() and session.spec.steps else max(2, session.warmup)
+                needed = first + _EXTRA_STEPS
+                session.recorder.note(f"--profile recorded nothing: it needs a job of more than {needed} steps")

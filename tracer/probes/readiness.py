@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 
+from ..recording.timeline import ToDevice
 from .forward import ForwardProbe
 from .guard import Guard
 from .tensors import size_bytes
@@ -27,6 +28,7 @@ class ReadinessProbe:
 
     def __init__(self, guard: Guard, forward: ForwardProbe) -> None:
         self._guard, self._replicas = guard, forward.replicas
+        self._timeline = guard.session.timeline
         self._hooks: list[Any] = []
         self._stamps: dict[int, int] = {}  # by a parameter's id: when DDP last took its gradient
         self._fractions: dict[int, list[float]] = {}  # the same, as a fraction of each studied pass
@@ -41,10 +43,21 @@ class ReadinessProbe:
 
     def end_pass(self, began_ns: int, ended_ns: int) -> None:
         """Takes the start of a backward pass that reduced gradients, and the start of its wait for them."""
-        for key, at in self._stamps.items():
-            if at >= began_ns:
-                self._fractions.setdefault(key, []).append(min(1.0, (at - began_ns) / max(1, ended_ns - began_ns)))
-        self._stamps.clear()
+        if not self._stamps:
+            return
+        stamps, self._stamps = {key: at for key, at in self._stamps.items() if at >= began_ns}, {}
+        add = self._guard.protect(partial(self._add_pass, stamps, began_ns, ended_ns))
+        if (device := self._timeline.device) is None:
+            add(int)
+        else:  # a gradient is ready when the GPU has computed it, which can be long after the host launched it
+            device.when_finished(add)
+
+    def _add_pass(self, stamps: dict[int, int], began_ns: int, ended_ns: int, clock: ToDevice) -> None:
+        began, length = clock(began_ns), max(1, clock(ended_ns) - clock(began_ns))
+        for key, at in stamps.items():
+            self._fractions.setdefault(key, []).append(min(1.0, (clock(at) - began) / length))
+        if not self._hooks:  # the GPU finished this pass after the study had ended
+            self._describe_models()
 
     def _add_hooks(self) -> None:
         """These run after DDP's own hook on the same node, which copies the gradient into its bucket."""
@@ -53,6 +66,8 @@ class ReadinessProbe:
                 self._hooks.append(get_gradient_edge(parameter).node.register_hook(partial(self._stamp, id(parameter))))
 
     def _stamp(self, key: int, *gradients: Any) -> None:
+        if (device := self._timeline.device) is not None:
+            device.split()
         self._stamps[key] = perf_counter_ns()
 
     def _describe_models(self) -> None:

@@ -92,6 +92,11 @@ class Session:
             self.timeline.batches, self.timeline.collectives = [], []
             self.validation.step_ended()
 
+    @property
+    def lead(self) -> object:
+        """The optimizer or the marker that ends the steps."""
+        return self._lead
+
     def ends_steps(self, ender: object) -> bool:
         return ender == self._lead
 
@@ -137,7 +142,7 @@ class Session:
         self.steps_done = number + 1
         if self._scheduled:
             self._run_scheduled()
-        if self.steps_done == self.spec.steps and not self.stopping:
+        if self.steps_done == self.spec.steps and not self.stopping and self.unmeasured_step is None:
             self.stop()
         elif self.steps_done in (1, self.warmup - 1) or self.steps_done % 1024 == 0:
             self.save()

@@ -1,5 +1,6 @@
 """The training thread is in exactly one phase at a time. The timeline adds up the time in each, for the open step."""
 
+from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
 from typing import NamedTuple, Protocol
@@ -46,6 +47,9 @@ class Snapshot(NamedTuple):
     batches: int
 
 
+ToDevice = Callable[[int], int]  # from the time of a switch on the host to when the device reached it
+
+
 class Device(Protocol):
     """An accelerator's own timeline, which follows the host's."""
 
@@ -53,6 +57,9 @@ class Device(Protocol):
     def set_aside(self, start_ns: int, end_ns: int) -> None: ...
     def add_step(self, number: int, start_ns: int, timeline: "Timeline") -> None: ...
     def clear(self) -> None: ...
+    def split(self) -> object: ...
+    def note_ddp_work(self, cpu_ns: int) -> None: ...
+    def when_finished(self, action: Callable[[ToDevice], None]) -> None: ...
 
 
 class Timeline:

@@ -1,0 +1,66 @@
+"""Gives a time to the allocators' calls into the driver.
+
+torch times its pinned allocations. It only counts those of GPU memory, which happen inside operators: their time is
+what a segment took beyond the same segment of steps that made none.
+"""
+
+from collections import defaultdict, deque
+from statistics import median_low
+
+from ..recording.timeline import COMM, CUDA_CONTEXT
+from .api import Cuda, DriverUse
+from .clock import Segment
+
+# A reading costs tens of microseconds. So it is taken after a segment that is longer than usual, or after every
+# segment that can hold a call while the allocators keep making them.
+_SHORTEST_CALL_NS = 100_000
+_LONGER_BY_NS, _LONGER_BY_SHARE = 300_000, 0.25
+_REMEMBERED = 9  # segments without calls, of each kind
+
+
+class DriverCalls:
+    def __init__(self, cuda: Cuda, index: int) -> None:
+        self._cuda, self._index = cuda, index
+        self._last = self._at_step_end = cuda.driver_use(index)
+        self._expecting = False
+        # Both by a segment's phase and the next one, from segments without calls:
+        self._host_ns: dict[tuple[int, int], int] = {}
+        self._device_ns: dict[tuple[int, int], deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+
+    def observe(self, segment: Segment) -> None:
+        """Note the calls of a segment that the host has just left."""
+        if segment.host_ns < _SHORTEST_CALL_NS:
+            return
+        kind = segment.phase, segment.next_phase
+        usual = self._host_ns.get(kind)
+        if self._expecting or usual is None or segment.host_ns > usual * (1 + _LONGER_BY_SHARE) + _LONGER_BY_NS:
+            before, self._last = self._last, self._cuda.driver_use(self._index)
+            if self._last != before:
+                used = self._last.since(before)
+                segment.driver_calls, segment.driver_ns = used.device_calls, min(used.pinned_ns, segment.host_ns)
+                self._expecting = True
+                return
+        self._host_ns[kind] = segment.host_ns
+
+    def step_ended(self, *, read: bool) -> DriverUse:
+        """The calls since the previous step ended. Without `read`, quick ones may be left to a later step."""
+        if read or self._expecting:
+            self._last = self._cuda.driver_use(self._index)
+        before, self._at_step_end = self._at_step_end, self._last
+        self._expecting = self._last != before
+        return self._last.since(before)
+
+    def estimate(self, segment: Segment) -> int:
+        """Add the time of a finished segment's calls to it. Returns how many of them could not be timed."""
+        if segment.phase == CUDA_CONTEXT:  # it is a call, and all of it counts
+            return 0
+        usual = self._device_ns[segment.phase, segment.next_phase]
+        if not segment.driver_calls:
+            usual.append(segment.device_ns - segment.driver_ns)
+        elif usual and segment.phase != COMM:
+            queued = segment.stalls[0]
+            segment.driver_ns = max(segment.driver_ns, segment.device_ns - queued - median_low(usual))
+            segment.driver_ns = min(segment.driver_ns, segment.host_ns)
+        else:
+            return segment.driver_calls
+        return 0
