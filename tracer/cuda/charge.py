@@ -99,10 +99,13 @@ def _charge(totals: list[int], segment: Segment, gpu_idle: bool) -> None:
     left, stalled = exposed, 0
     if any(segment.stalls) or segment.driver_ns:
         runq, read, blocked, checkpoint, tracer, model_blocked = segment.stalls
-        if not gpu_idle and 2 * model_blocked < segment.host_ns:
-            model_blocked = 0  # a growing backlog covers short pauses, such as those for the GIL or for a core
+        felt_runq = runq
+        if not gpu_idle:  # its own backlog may have covered short pauses: they cost what the GPU took beyond the usual
+            felt_runq = min(runq, segment.excess_ns)
+            if 2 * model_blocked < segment.host_ns:
+                model_blocked = min(model_blocked, segment.excess_ns)
         blocked = max(0, blocked + model_blocked - segment.driver_ns)
-        stalls = (segment.driver_ns, runq * gpu_idle, read, blocked, checkpoint, tracer)
+        stalls = (segment.driver_ns, felt_runq, read, blocked, checkpoint, tracer)
         for column, stall in zip((CUDA_CONTEXT, RUNQ, READ, BLOCKED, CHECKPOINT, TRACER), stalls, strict=True):
             if stall:
                 share = min(left, stall if column == CUDA_CONTEXT else stall * exposed // max(1, segment.host_ns))

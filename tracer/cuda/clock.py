@@ -1,12 +1,13 @@
 """Times the host's phases on the GPU, with events that are read once they have completed."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from time import perf_counter_ns
 
 from .api import Cuda, Event
 
 _DRIFT = 2e-4  # more than two clocks disagree by, so that drift is never taken for a backlog
+_REMEMBERED = 9  # segments of each kind
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class Segment:
     awaits_stream: bool = False  # it holds nothing but a wait for another stream
     copy_wait_ns: int = 0  # of `device_ns`: waiting for copies on other streams
     ddp_ns: int = 0  # DDP's time on a core, where this is its wait for gradients
+    excess_ns: int = 0  # of `device_ns`: beyond the shortest of the recent segments of its kind
     driver_calls: int = 0  # allocations and frees of GPU memory
     driver_ns: int = 0  # the host's time in the driver
 
@@ -46,6 +48,21 @@ class SideCopy:
     at_ns: int = 0
     device_ns: int = 0
     awaited_ns: int = 0  # by the training stream, and not yet counted
+
+
+class History:
+    """What recent segments took on the GPU, by their phase and the next one. Those with driver calls are left out."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[tuple[int, int], deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+
+    def compare(self, segment: Segment) -> deque[int]:
+        """Set a finished segment's `excess_ns`, and return the lengths that it was compared with."""
+        lengths = self._lengths[segment.phase, segment.next_phase]
+        if not segment.driver_calls:
+            lengths.append(segment.device_ns - segment.driver_ns)
+        segment.excess_ns = max(0, segment.device_ns - min(lengths)) if lengths else segment.device_ns
+        return lengths
 
 
 class DeviceClock:

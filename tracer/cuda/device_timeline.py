@@ -29,8 +29,8 @@ from ..recording.timeline import (
 )
 from .api import Cuda, DriverUse
 from .charge import HOST_PASSES, LOADING, STALLS, device_collectives, device_totals, find_copy_wait, undecided_ns
-from .clock import DeviceClock, Segment, SideCopy
-from .driver_calls import DriverCalls
+from .clock import DeviceClock, History, Segment, SideCopy
+from .driver_calls import DriverCalls, estimate_driver_time
 from .tallies import Call, Tallies
 
 _READ_EVERY = 256  # segments, within one long step
@@ -75,7 +75,7 @@ class DeviceTimeline:
         self._guard, self._cuda, self._record = guard, cuda, record
         self._session, self._timeline = guard.session, guard.session.timeline
         self.clock = DeviceClock(cuda, index, self._timeline.since)
-        self._driver, self._tallies = DriverCalls(cuda, index), Tallies(record)
+        self._driver, self._history, self._tallies = DriverCalls(cuda, index), History(), Tallies(record)
         self._autograd = ThreadGroup()
         self._autograd.watch([thread for thread, name in native_threads().items() if name == f"pt_autograd_{index}"])
         self._pending: deque[_Pending] = deque()
@@ -222,7 +222,7 @@ class DeviceTimeline:
         if self._copies:
             for segment in segments:
                 find_copy_wait(segment, self._copies)
-        untimed = sum([self._driver.estimate(segment) for segment in segments if not segment.aside])
+        untimed = sum([estimate_driver_time(each, self._history.compare(each)) for each in segments if not each.aside])
         totals = device_totals(host.totals, segments, self.syncing_phases)
         collectives, self._collective_end_ns = device_collectives(host, segments, self._collective_end_ns)
         self._count(pending, totals, untimed)

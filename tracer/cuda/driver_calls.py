@@ -4,7 +4,7 @@ torch times its pinned allocations. It only counts those of GPU memory, which ha
 what a segment took beyond the same segment of steps that made none.
 """
 
-from collections import defaultdict, deque
+from collections.abc import Sequence
 from statistics import median_low
 
 from ..recording.timeline import COMM, CUDA_CONTEXT
@@ -15,7 +15,6 @@ from .clock import Segment
 # segment that can hold a call while the allocators keep making them.
 _SHORTEST_CALL_NS = 100_000
 _LONGER_BY_NS, _LONGER_BY_SHARE = 300_000, 0.25
-_REMEMBERED = 9  # segments without calls, of each kind
 
 
 class DriverCalls:
@@ -23,9 +22,7 @@ class DriverCalls:
         self._cuda, self._index = cuda, index
         self._last = self._at_step_end = cuda.driver_use(index)
         self._expecting = False
-        # Both by a segment's phase and the next one, from segments without calls:
-        self._host_ns: dict[tuple[int, int], int] = {}
-        self._device_ns: dict[tuple[int, int], deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._host_ns: dict[tuple[int, int], int] = {}  # by a segment's phase and the next: the latest without calls
 
     def observe(self, segment: Segment) -> None:
         """Note the calls of a segment that the host has just left."""
@@ -50,17 +47,13 @@ class DriverCalls:
         self._expecting = self._last != before
         return self._last.since(before)
 
-    def estimate(self, segment: Segment) -> int:
-        """Add the time of a finished segment's calls to it. Returns how many of them could not be timed."""
-        if segment.phase == CUDA_CONTEXT:  # it is a call, and all of it counts
-            return 0
-        usual = self._device_ns[segment.phase, segment.next_phase]
-        if not segment.driver_calls:
-            usual.append(segment.device_ns - segment.driver_ns)
-        elif usual and segment.phase != COMM:
-            queued = segment.stalls[0]
-            segment.driver_ns = max(segment.driver_ns, segment.device_ns - queued - median_low(usual))
-            segment.driver_ns = min(segment.driver_ns, segment.host_ns)
-        else:
-            return segment.driver_calls
+
+def estimate_driver_time(segment: Segment, usual_ns: Sequence[int]) -> int:
+    """Add the time of a finished segment's calls to it. Returns how many of them could not be timed."""
+    if not segment.driver_calls or segment.phase == CUDA_CONTEXT:  # that phase is a call, and all of it counts
         return 0
+    if not usual_ns or segment.phase == COMM:
+        return segment.driver_calls
+    queued = segment.stalls[0]
+    segment.driver_ns = min(segment.host_ns, max(segment.driver_ns, segment.device_ns - queued - median_low(usual_ns)))
+    return 0

@@ -4,6 +4,7 @@ On a GPU they follow the measured steps, because CUPTI slows all that comes afte
 runs to its own end, they follow warm-up, and only with `--profile`.
 """
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .guard import Guard
 
 PROFILED_STEPS = 3
 _EXTRA_STEPS = 1 + PROFILED_STEPS + 1  # one for the profiler to start, and one for the ranks to settle after it
+_DEFAULT_RANKS = 8  # unless it was asked for: a report has to read every trace
 
 
 class Profile:
@@ -69,12 +71,13 @@ class Profile:
             return
         activities = [ProfilerActivity.CPU]
         if self._on_gpu():
-            if ProfilerActivity.CUDA in torch.profiler.supported_activities():
-                activities.append(ProfilerActivity.CUDA)
-            elif not self._asked:
+            sees_gpu = ProfilerActivity.CUDA in torch.profiler.supported_activities()
+            if not self._asked and not (sees_gpu and session.record["rank"] < _DEFAULT_RANKS):
                 return
+            activities += [ProfilerActivity.CUDA] * sees_gpu
             if not session.spec.steps:
                 session.recorder.note("CUPTI slows the steps that follow --profile. With --steps, it comes after them")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs its start and stop among the script's output
         self._profiler = torch.profiler.profile(
             activities=activities,
             schedule=torch.profiler.schedule(wait=0, warmup=1, active=PROFILED_STEPS, repeat=1),
