@@ -10,7 +10,7 @@ from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of
 
 from ..data.damage import note_gaps
 from ..data.trial import Columns, StoredTrial, arrays
-from . import critical_path
+from . import critical_path, profiled
 from .collectives import Matched, match
 from .grid import Grid, measured_grid
 from .own_time import own_time_ms, queued_share
@@ -130,6 +130,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     del steps
     batches = without_false_storage(trial, trial.measures("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
+    if window := profiled.window_of(trial):
+        profiled.correct_own_time(trial, window, grid, own)
     collectives = trial.measures("collectives", without=["start_ns"])
     extents |= {"batches": _extent(batches), "collectives": _extent(collectives)}
     matched = match(collectives, grid, queued_share(own, grid))
@@ -155,6 +157,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
         ranks = pd.array([grid.ranks[0] if len(grid.ranks) == 1 else None], "Int32").repeat(len(positions))
     if not complete and len(grid.ranks) == 1:
         charges = charges.drop(columns="straggler", errors="ignore")
+    if window:
+        profiled.correct_charges(window, charges, len(lengths))
     step, _, *charged = arrays(charges).values()
     explained = np.bincount(step, sum(charged, np.zeros(len(step))))
     charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from stallscope.schema.gpu_report import Calls, CopyCalls, GpuSummary, UnneededContext
+from stallscope.schema.gpu_report import Calls, CopyCalls, GpuSummary, PhaseTimes, UnneededContext
 
 from ..data.trial import StoredTrial
 from .budget import Budget
 from .grid import NS_PER_MS
+from .profiled import profiled_trial, window_of
 
 Records = Sequence[Mapping[str, Any]]
 _ACTIVITY = ("compute", "communication", "exposed_communication", "exposed_copies", "idle", "busy", "span", "profiler")
+_PHASES = ("forward", "backward", "optimizer")
 _MEMORY = ("context_bytes", "reserved_bytes", "pinned_bytes", "memory_bytes")
 
 
@@ -24,21 +26,27 @@ def gpu_summary(trial: StoredTrial, budget: Budget | None) -> GpuSummary | None:
     gpus: Records = list(by_rank.values())
     counted = [gpu for gpu in gpus if gpu.get("steps") or "activity_ns" in gpu]
     longest = [gpu["longest_collective"] for gpu in gpus if "longest_collective" in gpu]
-    syncs = _by_kind(counted, "syncs")
+    syncs, window = _by_kind(counted, "syncs"), window_of(trial)
+    profiled = profiled_trial(trial) if window else None
+    # Only the profiler sees kernels and module loads.
+    inside = [record["gpu"] for record in profiled.ranks.values() if "gpu" in record] if profiled else counted
     return GpuSummary(
         name=", ".join(dict.fromkeys(gpu["name"] for gpu in gpus if "name" in gpu)) or None,
         per="trace" if counted and not any(gpu["steps"] for gpu in counted) else "step",
-        activity_ms=_activity(counted, budget),
+        activity_ms=_activity(counted, budget, float(window.kernels_ms.mean()) if window else None),
+        phases_ms=_phases(budget) if budget else {},
         host_paced_ms=_mean(counted, "host_paced_ns", scale=NS_PER_MS),
-        kernels=_tally(counted, "kernels"),
+        kernels=_tally(inside, "kernels"),
         collectives=_tally(counted, "collectives"),
         allocations=_tally(counted, "allocations"),
-        module_loads=_tally(counted, "module_loads"),
+        module_loads=_tally(inside, "module_loads"),
         longest_collective=_in_ms(max(longest, key=lambda each: each["time_ns"])) if longest else None,
         copies={kind: _copies(counted, kind, calls) for kind, calls in _by_kind(counted, "copies").items()},
         syncs=syncs,
         sync_count=sum(each.count for each in syncs.values()) if counted else None,
         syncs_after_copy=_mean(counted, "syncs_after_copy"),
+        hidden_syncs=next((gpu["hidden_syncs"] for gpu in gpus if gpu.get("hidden_syncs")), []),
+        untimed_allocations=_mean(counted, "untimed_allocations"),
         allocation_retries=_mean(counted, "allocation_retries"),
         **{name: max((gpu[name] for gpu in gpus if name in gpu), default=None) for name in _MEMORY},
         stray_contexts=_contexts(by_rank, "stray_contexts"),
@@ -85,11 +93,29 @@ def _copies(gpus: Records, kind: str, calls: Calls) -> CopyCalls:
     )
 
 
-def _activity(gpus: Records, budget: Budget | None) -> dict[str, float | None]:
+def device_times(budget: Budget) -> dict[str, float]:
+    """The causes that a slower host does not lengthen, as the ranks recorded them: mean milliseconds per step."""
+    columns = {"compute": _PHASES, "h2d": ("h2d",), "cuda_context": ("cuda_context",)}
+    return {
+        cause: sum(float(budget.recorded[name].mean()) for name in names if name in budget.recorded)
+        for cause, names in columns.items()
+    }
+
+
+def _phases(budget: Budget) -> dict[str, PhaseTimes]:
+    recorded = budget.recorded
+    return {
+        phase: PhaseTimes(float(recorded[f"host_{phase}"].mean()), float(recorded[phase].mean()))
+        for phase in _PHASES
+        if {phase, f"host_{phase}"} <= recorded.keys()
+    }
+
+
+def _activity(gpus: Records, budget: Budget | None, kernels_ms: float | None) -> dict[str, float | None]:
     activity = {name: _mean(gpus, "activity_ns", name, scale=NS_PER_MS) for name in _ACTIVITY}
     if gpus and budget and activity["busy"] is None:  # live: events show only the gaps between phases
         means = {name: float(values.mean()) for name, values in budget.recorded.items()}
-        compute = sum(means.get(phase, 0) for phase in ("forward", "backward", "optimizer"))
+        compute = sum(means.get(phase, 0) for phase in _PHASES) if kernels_ms is None else kernels_ms
         busy = compute + means.get("comm", 0) + means.get("h2d", 0)
         activity.update(compute=compute, exposed_communication=means.get("comm"), exposed_copies=means.get("h2d"))
         activity.update(busy=busy, idle=max(0, means["step"] - busy))

@@ -37,7 +37,8 @@ def queued_share(own: dict[str, np.ndarray], grid: Grid) -> np.ndarray:
     """The share of its own running time that a rank waited for a core: in the step, or in the trial if that is more."""
     if "runq" not in own or "compute" not in own:
         return np.zeros(grid.shape, np.float32)
-    runq, runnable = own["runq"], np.maximum(own["runq"] + own["compute"] + own.get("host", 0), 1 / NS_PER_MS)
+    runq, running = own["runq"], own["compute"] + own.get("host", 0) + own.get("launch", 0)
+    runnable = np.maximum(runq + running, 1 / NS_PER_MS)
     return np.maximum(runq / runnable, (runq.sum(axis=1) / runnable.sum(axis=1))[:, None])
 
 

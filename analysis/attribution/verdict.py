@@ -11,8 +11,10 @@ from stallscope.schema.report import Verdict
 
 from .. import wording
 from ..data.trial import StoredTrial
+from . import host_clock
 from .budget import Budget
 from .input_waits import FETCH_COLUMNS
+from .loader_pace import loader_shortfall
 
 VERDICT_SHARE = 0.15
 _ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else
@@ -81,6 +83,12 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
         return cannot_tell(f"{unexplained / budget.step_ms:.0%} of the step is unexplained")
     if budget.causes_ms[cause] is None:
         return cannot_tell("the trace does not show the model's work")
+    short = loader_shortfall(trial, budget) if cause == "compute" else None
+    if short and short.sustained_ms - budget.step_ms >= VERDICT_SHARE * short.sustained_ms:
+        return cannot_tell(
+            f"the trial was too short to show a slow loader: its workers sustain a step of "
+            f"{wording.ms(short.sustained_ms)}, and batches queued earlier let it run at {wording.ms(budget.step_ms)}"
+        )
     verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
     verdict.summary += "".join(_caveats(trial, budget, cause))
     return verdict
@@ -128,7 +136,7 @@ def culprit_of(trial: StoredTrial, budget: Budget, *parts: str) -> Culprit:
     own = budget.own_ms(*("compute" if part == "straggler" else part for part in parts))
     if "compute" in parts or len(own) < 2 or cost <= 0:
         return NOBODY
-    own = _levelled(own, budget, parts)
+    own = host_clock.levelled(trial, budget, _levelled(own, budget, parts), parts)
     ranks = budget.grid.ranks.tolist()
     hosts = [trial.ranks.get(rank, {}).get("host") for rank in ranks]
     worst, runner_up = np.argsort(own)[::-1][:2]

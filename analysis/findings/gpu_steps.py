@@ -1,9 +1,11 @@
 """Findings about copies, syncs and driver calls in a GPU's steps."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from msgspec.structs import asdict
 
+from stallscope.schema.gpu import HiddenSync
 from stallscope.schema.gpu_report import Calls, GpuSummary
 from stallscope.schema.report import Finding
 
@@ -13,6 +15,7 @@ from .finding import TimedEvidence, finding
 _MANY_SYNCS = 4  # a step: copying a batch with its labels and reading the loss takes three
 _LARGE_COPY_BYTES = 256 * 1024  # a step
 _HOST_PACED_SHARE = 0.5
+_LAUNCH_SHARE = 0.05
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
@@ -21,14 +24,51 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
     yield from _copies(evidence, gpu)
     yield from _syncs(evidence, gpu)
     yield from _driver_calls(evidence, gpu)
-    if (paced := gpu.host_paced_ms or 0) > _HOST_PACED_SHARE * evidence.budget.step_ms:
+    yield from _launches(evidence, gpu)
+
+
+def _launches(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
+    budget = evidence.budget
+    if evidence.notable("launch_bound", share=_LAUNCH_SHARE):
+        yield evidence.costing(_launch_bound(evidence, gpu))
+    launch_ms = float(budget.recorded["launch"].mean()) if "launch" in budget.recorded else 0
+    if gpu.kernels is None and (paced := (gpu.host_paced_ms or 0) - launch_ms) > _HOST_PACED_SHARE * budget.step_ms:
+        where = f" A sync at {_place(gpu.hidden_syncs[0])} would also explain that." if gpu.hidden_syncs else ""
         yield finding(
             "host_paced_compute",
             f"For {wording.ms(paced)} of compute the GPU finishes as soon as the host does, so it may be idle between "
-            "launches. Events cannot see gaps inside a pass, and count them as compute.",
-            "Run with --profile to measure the gaps. A larger batch, torch.compile or CUDA graphs close them.",
+            f"launches.{where}",
+            "Run with --steps, which profiles the gaps. A larger batch, torch.compile or CUDA graphs close them.",
             host_paced_ms=paced,
         )
+
+
+def _launch_bound(evidence: TimedEvidence, gpu: GpuSummary) -> Finding:
+    spent, phases = evidence.budget.part_ms("launch"), gpu.phases_ms
+    if gpu.kernels is None:
+        summary = f"For {wording.ms(spent)} a step the GPU finishes each kernel as soon as the host has launched it."
+    else:
+        summary = (
+            f"The GPU is idle for {wording.ms(spent)} a step between the kernels of the passes. "
+            f"Its {gpu.kernels.count:,.0f} kernels take {wording.ms(gpu.activity_ms['compute'] or 0)}."
+        )
+    advice = (
+        "Give it more work per launch: a larger batch, torch.compile, CUDA graphs, or an optimizer with fused=True."
+    )
+    if phases:
+        summary += (
+            f" The host takes {', '.join(f'{wording.ms(each.host_ms)} in {name}' for name, each in phases.items())}."
+        )
+        if max(phases, key=lambda name: phases[name].host_ms) == "optimizer":
+            advice = "Build the optimizer with fused=True. Then try a larger batch, torch.compile or CUDA graphs."
+    host_ms = {name: each.host_ms for name, each in phases.items()}
+    return finding(
+        "launch_bound", summary, advice, launch_ms=spent, host_ms=host_ms, gpu_idle_ms=gpu.activity_ms["idle"]
+    )
+
+
+def _place(sync: HiddenSync) -> str:
+    return f"{PurePath(sync['file']).name}:{sync['line']}"
 
 
 def _copies(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
@@ -52,6 +92,10 @@ def _copies(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
     summary += f": {wording.size(worst.bytes or 0)} a step at {worst.gb_per_s:.1f} GB/s." if worst.gb_per_s else "."
     if memory == "pinned":
         advice = "Copy the next batch on a second stream while this one trains, or send a smaller type, such as uint8."
+        if worst.hidden_ms:
+            advice = (
+                "The copies run on a second stream and outlast the compute. Send less: a smaller type, such as uint8."
+            )
         found = finding("exposed_copies", summary, advice, **asdict(worst))
     else:
         advice = "Try pinned memory with non-blocking copies, and measure it: pinning slows some jobs."
@@ -62,15 +106,21 @@ def _copies(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
 def _syncs(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
     """A sync's own length is the GPU at work. Its cost is the idle time after it, which no single sync owns."""
     counts = {kind: tally.count for kind, tally in gpu.syncs.items()}
-    if (gpu.sync_count or 0) >= _MANY_SYNCS:
+    if gpu.hidden_syncs:
+        counts["inside_operators"] = sum(each["count"] for each in gpu.hidden_syncs)
+    if (total := sum(counts.values())) >= _MANY_SYNCS:
         named = ", ".join(f"{count:.3g} {kind.replace('_', ' ')}" for kind, count in counts.items())
         advice = {
             "read_back": "Add metrics up on the GPU, and call .item() only when you log.",
             "blocking_copy": "Make small tensors on the GPU or once, and copy batches with non_blocking=True.",
         }
+        if gpu.hidden_syncs:
+            advice["inside_operators"] = (
+                f"Start at {_place(gpu.hidden_syncs[0])}. In place of indexing by a mask or nonzero, use torch.where."
+            )
         yield finding(
             "host_syncs",
-            f"The host waits for the GPU {gpu.sync_count:.3g} times a step ({named}). "
+            f"The host waits for the GPU {total:.3g} times a step ({named}). "
             "After each wait the GPU can run out of queued work.",
             advice.get(
                 max(counts, key=lambda kind: counts[kind]), "Remove synchronize() calls that only serve timing."
@@ -90,7 +140,7 @@ def _syncs(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
 def _driver_calls(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]:
     allocations, loads = gpu.allocations or Calls(0, None), gpu.module_loads or Calls(0, None)
     timed = evidence.notable("driver_allocations")
-    if timed and (loads.time_ms or 0) > (allocations.time_ms or 0):
+    if timed and (loads.time_ms or 0) > evidence.budget.part_ms("cuda_context") / 2:
         found = finding(
             "kernel_loading",
             "Kernels are loaded on first use inside the measured steps.",
@@ -101,11 +151,13 @@ def _driver_calls(evidence: TimedEvidence, gpu: GpuSummary) -> Iterator[Finding]
     elif (timed and allocations.count) or gpu.allocation_retries or allocations.count >= 1:
         summary = f"The allocator calls the driver {allocations.count:.3g} times a step."
         summary += " It also empties its cache, for lack of memory." if gpu.allocation_retries else ""
-        summary += " --profile times these calls." if allocations.time_ms is None else ""
+        if gpu.kernels is None and (gpu.untimed_allocations or allocations.time_ms is None):
+            summary += " Calls that every step makes inside operators are timed only by the profiler: run with --steps."
         found = finding(
             "driver_allocations",
             summary,
-            "Remove empty_cache() from the loop. If sizes vary from step to step, try expandable segments.",
+            "Remove empty_cache() from the loop, and reuse pinned buffers. If sizes vary from step to step, try "
+            "expandable segments.",
             {"cuda.allocator": "expandable_segments:True"},
             retries_per_step=gpu.allocation_retries,
             **asdict(allocations),

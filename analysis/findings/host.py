@@ -64,6 +64,9 @@ def _python_overhead(evidence: TimedEvidence) -> Finding:
         advice = (
             "Give it more work per launch: a larger batch, torch.compile or CUDA graphs. Read results back less often."
         )
+        if "launch" in evidence.budget.own:
+            summary = f"The GPU is idle for {wording.ms(spent)} a step while the host runs Python between the passes."
+            advice = "Profile the loop's body with py-spy. Compute metrics and read results back less often."
     else:
         summary = f"Python outside the model, the loader and the optimizer runs for {wording.ms(spent)} a step."
         advice = "Profile the loop's body with py-spy, and compute metrics less often."

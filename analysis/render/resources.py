@@ -65,7 +65,7 @@ def traffic(configs: Sequence[ConfigReport]) -> list[Block]:
 
 
 def gpus(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
-    """What --profile recorded sees inside the phases, so it is shown beside what the events saw."""
+    """The profiler sees inside the phases, so it is shown beside what the events saw."""
     columns = [(config.id, config.gpu) for config in configs if config.gpu]
     profiled = [(f"{c.id} profiled", c.profile.gpu) for c in configs if c.profile and c.profile.gpu]
     if not (columns := columns[: FEW - bool(profiled) if brief else None] + profiled[: 1 if brief else None]):
@@ -85,6 +85,8 @@ def _gpu_lines(gpu: GpuSummary) -> dict[str, str]:
     lines = {
         label: wording.ms(spent) for key, label in _ACTIVITY.items() if (spent := gpu.activity_ms.get(key)) is not None
     }
+    for phase, times in gpu.phases_ms.items():
+        lines[f"{phase}: host, GPU"] = f"{wording.ms(times.host_ms)}, {wording.ms(times.device_ms)}"
     tallies = {"kernels": gpu.kernels, "driver allocations": gpu.allocations, "module loads": gpu.module_loads}
     lines |= {label: _tally(calls) for label, calls in tallies.items() if calls}
     for kind, copies in gpu.copies.items():
@@ -115,7 +117,20 @@ def profiled(configs: Sequence[ConfigReport]) -> list[Block]:
         if (profile := config.profile)
     ]
     key = Text("The steps that ran under torch.profiler, which slows them.", "faint")
-    return [Table(["id", "step ms", "budget ms"], "lrw", rows), key] if rows else []
+    differing: list[list[Cell]] = [
+        [config.id, cause, figures.number(times.events_ms), figures.number(times.profiler_ms)]
+        for config in configs
+        if config.profile
+        for cause, times in config.profile.disagreements.items()
+    ]
+    blocks: list[Block] = [Table(["id", "step ms", "budget ms"], "lrw", rows), key] if rows else []
+    if differing:
+        why = "Events see neither gaps between kernels nor driver calls, so the budget takes those from the profiler."
+        blocks += [
+            Table(["id", "they disagree on", "events, ms", "profiler, ms"], "llrr", differing),
+            Text(why, "faint"),
+        ]
+    return blocks
 
 
 def _machine_cells(machine: Machine) -> tuple[str | Text, ...]:

@@ -1,34 +1,31 @@
-"""The report's `profile` block: the steps that --profile recorded, budgeted as any imported trace is."""
+"""The report's `profile` block: the steps that ran under torch.profiler, budgeted as any imported trace is."""
 
-from typing import cast
+from stallscope.schema.report import Disagreement, Profile
 
-from stallscope.errors import InputError
-from stallscope.schema.records import TrialRecord
-from stallscope.schema.report import Profile
-from stallscope.store.files import read_json
-from stallscope.store.layout import RunFolder
-
-from ..attribution.budget import budget_of
-from ..attribution.gpu import gpu_summary
+from ..attribution.budget import Budget, budget_of
+from ..attribution.gpu import device_times, gpu_summary
+from ..attribution.profiled import profiled_trial, window_of
 from ..data.trial import StoredTrial
 
+_DISAGREEING_SHARE = 0.05  # of the live step
 
-def profile_summary(trial: StoredTrial) -> Profile | None:
-    """The first report on a run imports its traces. Under `trace`, no one else sees all the ranks end."""
-    if not (traces := trial.folder.profiles()):
-        return None
-    imported = RunFolder(trial.folder.path.parent.parent).profile
-    folder = imported.trial(trial.folder.path.name)
-    try:
-        if len(folder.rank_records()) < len(traces):
-            from ..importer.profiles import import_profile
 
-            import_profile(traces, imported, trial.run, {**trial.record, "id": trial.folder.path.name})
-        record = cast(TrialRecord, read_json(folder.record))
-    except (InputError, OSError, ValueError) as error:
-        trial.note(f"The profiled steps are left out: {error}")
+def profile_summary(trial: StoredTrial, live: Budget | None) -> Profile | None:
+    """None where nothing was profiled, or where a GPU's profile lacks the GPU."""
+    events = device_times(live) if live and "launch" in live.recorded else {}
+    if events and window_of(trial) is None:
+        trial.note(
+            "No steps were profiled on the GPU, which needs CUPTI, --steps, and a script that goes on after them. "
+            "So the GPU's busy time is unknown: a launch-bound pass counts as `host` in full, and neither late module "
+            "loading nor allocations that every step makes are timed."
+        )
         return None
-    profiled = StoredTrial(folder, record, {**trial.run, "source": "import"}, trial.settings)
-    if (budget := budget_of(profiled)) is None:
+    if (profiled := profiled_trial(trial)) is None or (budget := budget_of(profiled)) is None:
         return None
-    return Profile(len(budget.lengths), budget.step_ms, budget.causes_ms, gpu_summary(profiled, budget))
+    disagreements = {}
+    if live and events:
+        seen = device_times(budget)
+        for cause, spent in events.items():
+            if abs(spent - seen.get(cause, spent)) >= _DISAGREEING_SHARE * live.step_ms:
+                disagreements[cause] = Disagreement(spent, seen[cause])
+    return Profile(len(budget.lengths), budget.step_ms, budget.causes_ms, gpu_summary(profiled, budget), disagreements)

@@ -44,7 +44,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         network=network,
         memory=memory_use(trial, nodes),
         gpu=gpu,
-        profile=profile_summary(trial),
+        profile=profile_summary(trial, budget),
         machines=trial.machines,
         versions=next((record.get("versions", {}) for record in trial.ranks.values()), {}),
         notes=_notes(trial),

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from .gpu import HiddenSync
+
 
 class Calls(Struct):
     count: float
@@ -13,8 +15,13 @@ class Calls(Struct):
 class CopyCalls(Calls):
     bytes: float | None
     gb_per_s: float | None
-    hidden_ms: float | None  # of `time_ms`, while the GPU was computing
+    hidden_ms: float | None  # of `time_ms`, what the training stream did not wait for
     non_blocking: float | None  # of `count`
+
+
+class PhaseTimes(Struct):
+    host_ms: float  # launching it; an upper bound where a full launch queue blocked the host
+    device_ms: float  # while the GPU had a backlog
 
 
 class UnneededContext(Struct):
@@ -30,6 +37,7 @@ class GpuSummary(Struct, kw_only=True):
     per: Literal["step", "trace"]
     activity_ms: dict[str, float | None]
     host_paced_ms: float | None
+    phases_ms: dict[str, PhaseTimes] = {}  # live: forward, backward and optimizer
     kernels: Calls | None
     collectives: Calls | None
     allocations: Calls | None
@@ -39,6 +47,8 @@ class GpuSummary(Struct, kw_only=True):
     syncs: dict[str, Calls] = {}
     sync_count: float | None
     syncs_after_copy: float | None
+    hidden_syncs: list[HiddenSync] = []  # live: those inside operators, of the first rank that has any
+    untimed_allocations: float | None = None  # live: of `allocations`
     allocation_retries: float | None
     context_bytes: float | None
     reserved_bytes: float | None

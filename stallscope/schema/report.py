@@ -83,6 +83,13 @@ class Memory(Struct, kw_only=True):
     gpu_pinned_bytes: float | None = None
 
 
+class Disagreement(Struct):
+    """Milliseconds per step, as the mean over ranks, before the budget is corrected."""
+
+    events_ms: float
+    profiler_ms: float
+
+
 class Profile(Struct):
     """The steps that ran under torch.profiler."""
 
@@ -90,6 +97,7 @@ class Profile(Struct):
     step_ms: float
     budget_ms: Times
     gpu: GpuSummary | None
+    disagreements: dict[str, Disagreement] = {}  # of `compute`, `h2d` and `cuda_context`, by 5% of the step or more
 
 
 class Pace(Struct, kw_only=True):

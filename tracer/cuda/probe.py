@@ -19,6 +19,10 @@ from .startup import StartupProbe, take_from
 from .transfers import TransferProbe
 
 
+def install_cuda_probes(session: Session) -> None:
+    Guard(session, "CUDA").protect(lambda: CudaProbe(session, Cuda()).install())()
+
+
 class CudaProbe:
     def __init__(self, session: Session, cuda: Cuda) -> None:
         self._session, self._cuda = session, cuda

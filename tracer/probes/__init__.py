@@ -1,6 +1,5 @@
 """The probes: each patches one part of torch or Python, and reports to the session's timeline."""
 
-from ..cuda.api import Cuda, may_have_gpu
 from ..recording.session import Session
 from .backward import BackwardProbe
 from .batch_function import BatchFunctionProbe
@@ -20,11 +19,7 @@ from .waits import Waits
 from .warmup import WarmupProbe
 
 
-def install(session: Session) -> None:
-    if may_have_gpu():
-        from ..cuda.probe import CudaProbe
-
-        Guard(session, "CUDA").protect(lambda: CudaProbe(session, Cuda()).install())()
+def install(session: Session, *, may_have_gpu: bool) -> None:
     fetches, waits = Fetches(session), Waits(session)
     forward = ForwardProbe(Guard(session, "forward"))
     probes = (
@@ -45,7 +40,7 @@ def install(session: Session) -> None:
     for name, action in (("process group", install_process_group_probe), ("host", install_host_probes)):
         guard = Guard(session, name, essential=False)
         guard.protect(action)(guard)
-    if session.spec.profile or (session.spec.profile is None and session.spec.steps and may_have_gpu()):
+    if session.spec.profile or (session.spec.profile is None and session.spec.steps and may_have_gpu):
         from .profile import Profile
 
         guard = Guard(session, "profiler", essential=False)

@@ -24,10 +24,15 @@ def new_session(spec: RankSpec) -> Session:
 def attach(session: Session) -> None:
     def patch_torch() -> None:
         from .. import probes
+        from ..cuda.api import may_have_gpu
 
         overrides.install(session.spec.settings, session.record["effective"])
         session.before_record_is_saved.append(overrides.finish)
-        probes.install(session)
+        if gpu := may_have_gpu():
+            from ..cuda.probe import install_cuda_probes
+
+            install_cuda_probes(session)
+        probes.install(session, may_have_gpu=gpu)
 
     imports.after_import("torch", patch_torch)
     imports.time_imports(session)
