@@ -82,16 +82,15 @@ def device_totals(host_totals: list[int], segments: list[Segment], syncing_phase
             totals[CUDA_CONTEXT] += driver
             totals[_HOST_OTHER] += segment.exposed_ns
         else:
-            _charge(totals, segment, phase not in COMPUTE or (caught_up(segment) and phase not in syncing_phases))
+            _charge(totals, segment, phase in syncing_phases)
     return totals
 
 
-def _charge(totals: list[int], segment: Segment, gpu_idle: bool) -> None:
-    """A stall of the host costs only what the GPU's backlog did not cover.
-
-    `gpu_idle` says that the GPU waited for the host once that backlog was gone. If not, it had this segment's work.
-    """
+def _charge(totals: list[int], segment: Segment, may_sync: bool) -> None:
+    """A stall of the host costs only what the GPU's backlog did not cover."""
     phase, exposed = segment.phase, segment.exposed_ns
+    # Once that backlog was gone, the GPU either waited for the host, or had this segment's own work.
+    gpu_idle = phase not in COMPUTE or (caught_up(segment) and not may_sync)
     working = segment.device_ns - exposed  # on the GPU after the host had moved on, wherever it was launched
     if waited := segment.copy_wait_ns:
         totals[H2D] += waited
@@ -104,15 +103,21 @@ def _charge(totals: list[int], segment: Segment, gpu_idle: bool) -> None:
             felt_runq = min(runq, segment.excess_ns)
             if 2 * model_blocked < segment.host_ns:
                 model_blocked = min(model_blocked, segment.excess_ns)
-        blocked = max(0, blocked + model_blocked - segment.driver_ns)
+        # A host that waits for the GPU or the driver may sleep meanwhile.
+        blocked = 0 if may_sync else max(0, blocked + model_blocked - segment.driver_ns - segment.synced_ns)
         stalls = (segment.driver_ns, felt_runq, read, blocked, checkpoint, tracer)
         for column, stall in zip((CUDA_CONTEXT, RUNQ, READ, BLOCKED, CHECKPOINT, TRACER), stalls, strict=True):
             if stall:
-                share = min(left, stall if column == CUDA_CONTEXT else stall * exposed // max(1, segment.host_ns))
+                share = min(
+                    left,
+                    stall
+                    if column == CUDA_CONTEXT
+                    else stall * exposed // max(1, exposed, segment.host_ns - segment.synced_ns),
+                )
                 totals[column] += share
                 left -= share
         stalled = segment.driver_ns + runq + read + blocked + checkpoint + tracer
-        totals[_HOST_OTHER] += stalled - tracer
+        totals[_HOST_OTHER] += max(0, min(stalled, segment.host_ns - segment.synced_ns) - tracer)
     if phase in COMPUTE:
         totals[LAUNCH if gpu_idle else phase] += left
         totals[phase] += working
