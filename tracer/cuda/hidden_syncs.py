@@ -39,7 +39,7 @@ class HiddenSyncProbe:
             return
         warnings.filterwarnings("always", _MESSAGE)
         self._filter, self._show = warnings.filters[0], warnings.showwarning
-        warnings.showwarning = self._warned
+        warnings.showwarning = self._warned  # type: ignore[assignment]
         self._cuda.start_reporting_syncs()
         self._device.on_switch = self._switched
         session.after_steps(session.steps_done + 1, self._guard.protect(self._end))
@@ -48,9 +48,11 @@ class HiddenSyncProbe:
         """DDP waits in a callback of autograd's, whose warnings torch prints."""
         self._cuda.report_syncs(begun != COMM)
 
-    def _warned(self, message: Warning | str, category: type[Warning], file: str, line: int, *rest: Any) -> None:
+    def _warned(
+        self, message: Warning | str, category: type[Warning], file: str, line: int, *rest: Any, **named: Any
+    ) -> None:
         if not str(message).startswith(_MESSAGE):
-            self._show(message, category, file, line, *rest)
+            self._show(message, category, file, line, *rest, **named)
             return
         phase = self._timeline.phase
         if self._device.in_call or (get_ident() != self._timeline.thread and phase != BACKWARD):

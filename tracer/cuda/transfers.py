@@ -52,7 +52,7 @@ class TransferProbe:
         for owner, name in cuda.stream_wait_calls:
             guard.patch(owner, name, self._awaiting_stream, self._awaited_stream)
         for owner, name in cuda.release_calls:
-            guard.patch(owner, name, self._releasing, lambda resumed, result: self._timeline.switch(resumed))
+            guard.patch(owner, name, self._releasing, self._released)
         if not cuda.has_compiled():  # compiled code is guarded on these functions, and would be compiled again
             replace_constructors(partial(guard.around, before=self._constructing, after=self._done))
 
@@ -203,3 +203,6 @@ class TransferProbe:
     def _releasing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         """`empty_cache` hands memory back to the driver."""
         return self._timeline.switch(CUDA_CONTEXT) if self._followed() and self._timeline.phase in _SPLITTABLE else None
+
+    def _released(self, resumed: int, result: Any) -> None:
+        self._timeline.switch(resumed)

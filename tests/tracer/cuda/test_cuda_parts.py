@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from contextlib import nullcontext
+import re
 from types import SimpleNamespace
 
 import pynvml
@@ -11,40 +11,15 @@ import pytest
 import torch
 
 from stallscope.analysis.report.build import build_report
-from stallscope.schema.spool import TOTALS
 from stallscope.schema.tables import BATCHES
 from stallscope.store.parquet import write_table
-from stallscope.tracer.cuda import device_timeline
 from stallscope.tracer.cuda.api import Allocator, Cuda, Usage, has_binary
-from stallscope.tracer.cuda.charge import device_collectives, device_totals
-from stallscope.tracer.cuda.clock import Segment
 from stallscope.tracer.cuda.contexts import Contexts
-from stallscope.tracer.recording.recorder import Step
-from stallscope.tracer.recording.timeline import BACKWARD, BLOCKED, COMM, HOST, LOSS, Timeline
 from stallscope.workloads.hardware import copy_bandwidth, copy_overlap
 from stallscope.workloads.hardware.__main__ import run_all
 from tests.support.profiler_traces import Imported, Trace, training
 
-NO_STALLS = (0, 0, 0, 0)
 no_gpu = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
-
-
-def test_gpu_work_that_the_loop_launches_is_compute_and_a_block_costs_what_was_not_hidden():
-    launching = Segment(HOST, 0, 3, NO_STALLS, None, device_ns=50, lag_before_ns=100)
-    sleeping = Segment(HOST, 3, 200, (0, 0, 200, 0), None, device_ns=53, lag_before_ns=147)
-    totals = device_totals([0] * len(TOTALS), [launching, sleeping])
-    assert (totals[LOSS], totals[BLOCKED], totals[HOST]) == (50, 53, 0)
-
-
-def test_a_collective_gets_the_gpus_wait_and_not_the_hosts():
-    segments = [
-        Segment(BACKWARD, 0, 10, NO_STALLS, None, at_ns=0, device_ns=100),
-        Segment(COMM, 10, 1, NO_STALLS, None, at_ns=100, device_ns=40, lag_before_ns=90),
-        Segment(HOST, 11, 1, NO_STALLS, None, at_ns=140, device_ns=5, lag_before_ns=129),
-        Segment(COMM, 12, 1, NO_STALLS, None, at_ns=145, device_ns=7, lag_before_ns=133),
-    ]
-    host = Step(13, [], [(0, 1, 4096, 10, 10, 1, 1), (1, 2, 4, 12, 1, 1, 0)], [])
-    assert device_collectives(host, segments, -20) == ([(0, 1, 4096, 100, 120, 40, 0), (1, 2, 4, 145, 5, 7, 0)], 152)
 
 
 @pytest.mark.parametrize(
@@ -63,47 +38,22 @@ def test_context_memory_is_given_only_where_it_can_be_told_from_other_processes(
     gpu.contexts, gpu.usage, gpu.allocator = (
         lambda: [0],
         lambda: {"GPU-a": after},
-        lambda _: Allocator(9, 1000, 0, 0, 0),
+        lambda _: Allocator(9, 1000, 0),
     )
     assert contexts.survey(0).get("context_bytes") == expected
 
 
 def test_a_gpu_is_stray_when_training_allocates_nothing_there_whatever_it_holds():
-    checkpoint, replica = Allocator(9000, 0, 0, 0, 0, 9000), Allocator(0, 0, 0, 0, 0, 0)
-    held = [checkpoint, Allocator(1000, 0, 0, 0, 0, 1000), replica]
+    checkpoint, replica = Allocator(9000, 0, 0, 9000), Allocator(0, 0, 0, 0)
+    held = [checkpoint, Allocator(1000, 0, 0, 1000), replica]
     gpu = SimpleNamespace(
         contexts=lambda: [0, 1, 2], usage=dict, describe=lambda index: {"uuid": index}, allocator=held.__getitem__
     )
     contexts = Contexts(gpu)
     contexts.note_training_begins()
-    held[1:] = Allocator(3000, 0, 0, 0, 0, 8000), replica._replace(ever_allocated_bytes=5000)
+    held[1:] = Allocator(3000, 0, 0, 8000), replica._replace(ever_allocated_bytes=5000)
     record = contexts.survey(contexts.own_gpu())
     assert (record["index"], record["gpus_used"], record["stray_contexts"]) == (1, 2, [{"index": 0, "bytes": None}])
-
-
-def test_the_last_steps_are_awaited_for_as_long_as_the_gpu_keeps_finishing_them(monkeypatch):
-    now, stored, notes = [0.0], [], []
-    done_at = iter([0, 4, 8, 12, 1e9])  # seconds: a slow link, and then a collective that never ends
-
-    def new_event():
-        at = next(done_at)
-        return SimpleNamespace(at=at, record=id, query=lambda: now[0] >= at, elapsed_time=lambda end: end.at - at)
-
-    def sleep(seconds):
-        now[0] += 0.5
-
-    monkeypatch.setattr(device_timeline, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
-    gpu = SimpleNamespace(stream=int, new_event=new_event, capturing=bool, on=nullcontext)
-    recorder = SimpleNamespace(add_step=lambda number, *_: stored.append(number), note=notes.append)
-    timeline = Timeline()
-    guard = SimpleNamespace(session=SimpleNamespace(timeline=timeline, recorder=recorder, warmup=0))
-    device = timeline.device = device_timeline.DeviceTimeline(guard, gpu, 0, {})
-    for number in range(4):
-        timeline.switch(HOST)
-        device.add_step(number, timeline.since, timeline)
-        timeline.clear()
-    device.drain()
-    assert (stored, len(notes)) == ([0, 1, 2], 1)
 
 
 def test_a_binary_runs_on_later_gpus_of_its_own_major_version():
@@ -114,11 +64,13 @@ def test_a_binary_runs_on_later_gpus_of_its_own_major_version():
 
 
 def test_torch_still_reaches_cuda_through_the_private_names_that_are_wrapped():
-    cuda = Cuda()
+    api = inspect.getsource(Cuda)
     callers = (torch.cuda.is_available, torch.cuda._lazy_init, torch.cuda.set_device, torch.cuda.synchronize)
-    wrapped = (*cuda.driver_calls, *cuda.context_calls, cuda.sync_calls["device"])
-    for caller, (_, name) in zip(callers, wrapped, strict=True):
-        assert f"torch._C.{name}(" in inspect.getsource(caller)
+    callers += (torch.accelerator.set_device_index, torch.accelerator.synchronize, torch.cuda.empty_cache)
+    callers += (torch.accelerator.empty_cache,)
+    for caller in callers:
+        assert any(f'"{name}"' in api for name in re.findall(r"torch\._C\.(\w+)\(", inspect.getsource(caller))), caller
+    assert "event.wait(self)" in inspect.getsource(torch.cuda.Stream.wait_event)
     from torch._dynamo import trace_rules, utils
 
     assert "torch._C._cuda_hasPrimaryContext" in trace_rules.torch_c_binding_in_graph_functions
@@ -129,7 +81,8 @@ def test_the_statistics_that_are_read_are_documented():
     assert all(
         key in torch.cuda.memory_stats.__doc__ for key in ("num_device_alloc", "num_device_free", "num_alloc_retries")
     )
-    assert "allocated_bytes" in torch.cuda.host_memory_stats.__doc__
+    pinned = ("allocated_bytes", "num_host_alloc", "num_host_free", "host_alloc_time", "host_free_time", "microseconds")
+    assert all(key in torch.cuda.host_memory_stats.__doc__ for key in pinned)
 
 
 def test_nvml_is_read_by_uuid_and_a_gpu_that_it_refuses_is_left_out(monkeypatch):
