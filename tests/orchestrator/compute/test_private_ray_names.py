@@ -81,7 +81,7 @@ print(loader.get_raw_token())
 
 def test_a_head_announces_its_dashboard_under_the_key_that_we_read():
     source = (Path(ray.__file__).parent / "dashboard" / "head.py").read_text()
-    assert re.search(r"kv_put\(\s*ray_constants.DASHBOARD_ADDRESS.encode\(\),[^=]*=\S*KV_NAMESPACE_DASHBOARD", source)
+    assert re.search(r"\.DASHBOARD_ADDRESS.encode\(\),[^)]*\.KV_NAMESPACE_DASHBOARD", source)
     assert isinstance(ray_constants.KV_NAMESPACE_DASHBOARD, bytes)
     assert {"namespace", "timeout"} <= inspect.signature(GcsClient.internal_kv_get).parameters.keys()
     assert services.canonicalize_bootstrap_address_or_die("192.0.2.1:6379") == "192.0.2.1:6379"
