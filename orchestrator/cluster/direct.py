@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ..run.progress import say
+from ..progress import say
 from . import work
 from .bundle import Bundle
 from .jobs import package_upload

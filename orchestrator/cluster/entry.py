@@ -17,7 +17,7 @@ from stallscope.errors import StallscopeError
 from stallscope.store.files import replacing, write_json
 from stallscope.store.layout import RunFolder
 
-from ..run.progress import say
+from ..progress import say
 from .bundle import EARLIER_RUN
 from .history import state_folder
 from .work import run_bundle, survey

@@ -10,7 +10,7 @@ from typing import Any
 from stallscope.errors import InputError, Interrupted, StallscopeError
 from stallscope.store.layout import RunFolder
 
-from ..run.progress import say
+from ..progress import say
 from ..sweep.plan import Plan
 from . import bundle, direct, history, home
 from .jobs import ConnectionLost, Jobs, failure_of, new_id, no_dashboard, reach

@@ -11,8 +11,8 @@ from stallscope.errors import InputError
 
 from ..compute.capacity import nodes_needed, refusal
 from ..doctor.survey import every_node
+from ..progress import say
 from ..run.driver import Driver
-from ..run.progress import say
 from . import launcherfile
 from .bundle import REQUEST, unpack_plan
 

@@ -14,9 +14,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from stallscope.errors import StallscopeError
 from stallscope.schema.records import Failure
 
+from ..failures import failure
 from ..node.actor import NodeRunner
-from ..run.failures import failure
-from ..run.progress import say
+from ..progress import say
 from .capacity import ClusterNode
 
 

@@ -19,7 +19,7 @@ from stallscope.schema import Settings
 from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 
-from ..run.failures import RankEnd
+from ..failures import RankEnd
 from . import environment
 from .fork_servers import Parent, Parents
 from .freshness import program_files, why_fresh

@@ -24,7 +24,7 @@ from stallscope.store import spool
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
 
-from ..run.failures import RankEnd, only_lost_a_peer
+from ..failures import RankEnd, only_lost_a_peer
 
 POLL_S = 1.0
 _MAX_LOG_BYTES = 8 << 20

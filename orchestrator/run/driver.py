@@ -16,8 +16,8 @@ from stallscope.host.machine import allowed_cores
 from ..compute.capacity import ClusterNode, local_gpus, nodes_needed, refusal, suitable, with_ranks
 from ..compute.embedded import connect
 from ..node.environment import LOOPBACK
+from ..progress import say
 from ..sweep.plan import Plan, PlannedTrial
-from .progress import say
 from .writer import RunWriter, run_record
 
 if TYPE_CHECKING:

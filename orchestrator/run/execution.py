@@ -17,9 +17,9 @@ from stallscope.settings import as_text, environment, script_args
 
 from ..compute.placement import Member
 from ..node.actor import Origin, Request
+from ..progress import Progress, say
 from ..sweep.plan import Plan, PlannedTrial
 from ..sweep.redaction import secrets_in
-from .progress import Progress, say
 from .trial import DEFAULT_TIMEOUT_S, RunningTrial
 from .writer import RunWriter
 

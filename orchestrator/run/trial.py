@@ -12,10 +12,11 @@ from stallscope.settings import shape
 from stallscope.store.files import read_json
 from stallscope.store.layout import TrialFolder
 
+from .. import failures
 from ..compute.placement import Broken, Member, call
 from ..node.actor import Finished, Ready, Request
 from ..sweep.plan import PlannedTrial
-from . import failures, file_notes
+from . import file_notes
 
 DEFAULT_TIMEOUT_S = 600.0
 _WAIT_FOR_THE_CAUSE_S = 5  # a rank may unwind for longer than its peers take to miss it

@@ -19,9 +19,9 @@ from stallscope.settings import shape
 from stallscope.store.files import commit_trial, create_run, open_run, read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
+from ..failures import INFRASTRUCTURE
 from ..sweep.plan import Plan
 from ..sweep.redaction import redacted
-from .failures import INFRASTRUCTURE
 
 
 def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:

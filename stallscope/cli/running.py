@@ -57,7 +57,7 @@ def _remove_if_empty(*folders: Path) -> None:
 def dispatch(plan: "Plan", trials: TrialOptions, target: "Target | None" = None, detach: bool = False) -> None:
     """Describe the plan, or run it here or on `target` and print its report. Exits with the run's exit code."""
     from stallscope.orchestrator.cluster.cost import gpu_hours
-    from stallscope.orchestrator.run.progress import say
+    from stallscope.orchestrator.progress import say
     from stallscope.orchestrator.sweep.redaction import dry_run_text
 
     wait_s = wait_seconds(trials.wait)
@@ -72,8 +72,8 @@ def dispatch(plan: "Plan", trials: TrialOptions, target: "Target | None" = None,
 
 
 def _run_here(plan: "Plan", out: Path, trials: TrialOptions) -> int:
+    from stallscope.orchestrator.progress import say
     from stallscope.orchestrator.run.driver import run_plan
-    from stallscope.orchestrator.run.progress import say
 
     outcome = run_plan(plan, out, resume=trials.resume, fresh=trials.fresh, profile=trials.profile)
     failed = f", {len(outcome.failed)} of them failed" if outcome.failed else ""
@@ -84,7 +84,7 @@ def _run_here(plan: "Plan", out: Path, trials: TrialOptions) -> int:
 
 def _submit(plan: "Plan", out: Path, trials: TrialOptions, target: "Target", wait_s: float | None, detach: bool) -> int:
     from stallscope.orchestrator.cluster.submit import Options, detach_on, run_on
-    from stallscope.orchestrator.run.progress import say
+    from stallscope.orchestrator.progress import say
     from stallscope.store.layout import RunFolder
 
     options = Options(resume=trials.resume, fresh=trials.fresh, profile=trials.profile, wait_s=wait_s)

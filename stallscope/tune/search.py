@@ -8,7 +8,7 @@ from stallscope.analysis import wording
 from stallscope.analysis.comparison import statistics
 from stallscope.analysis.wording import assignments
 from stallscope.errors import InputError
-from stallscope.orchestrator.run.progress import say
+from stallscope.orchestrator.progress import say
 from stallscope.schema import Settings
 from stallscope.settings import lookup
 from stallscope.settings.combine import WORKER_KEYS

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from stallscope.errors import InputError
+from stallscope.orchestrator import failures
 from stallscope.orchestrator.compute.capacity import ClusterNode, refusal, suitable, with_ranks
-from stallscope.orchestrator.run import failures
 from stallscope.orchestrator.sweep.plan import make_plan
 from tests.support.sandbox import STALLSCOPE
 
