@@ -15,7 +15,7 @@ from stallscope.launcher.files.scratch import remove_scratch
 
 def _start(folder: str) -> object:
     from ray._private.node import Node
-    from ray.cluster_utils import Cluster
+    from ray.cluster_utils import Cluster  # unlike `ray.init`, it can leave out the autoscaler and the log monitor
 
     # Even with no dashboard, Ray starts its server for usage statistics, which takes seconds and asks the cloud's
     # metadata addresses. No option turns it off. Should this name go, the private home still keeps it quiet.
