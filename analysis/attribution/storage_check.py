@@ -8,7 +8,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from ..data.nodes import node_use
+from ..data.nodes import Readings, node_use
 from ..data.trial import StoredTrial
 from .input_waits import NEEDED_COLUMNS
 
@@ -27,19 +27,17 @@ def without_false_storage(trial: StoredTrial, batches: pd.DataFrame) -> pd.DataF
     series, storage, rows_of = node_use(trial).series, claimed.copy(), batches.groupby("rank").indices
     for key, watched in series.get("watched_s", {}).items():
         if (rows := rows_of.get(int(key[1]))) is not None:
-            waited = series.get("storage_wait_s", {}).get(key) or [(at, 0) for at, _ in watched]
+            waited = series.get("storage_wait_s", {}).get(key) or Readings(watched.time_ns, 0 * watched.values)
             storage[rows] *= _borne_out(starts[rows], claimed[rows].astype(np.int64), watched, waited)
     batches["fetch_blocked_ns"] = batches["fetch_blocked_ns"] + (claimed - storage)
     batches["fetch_storage_ns"] = storage
     return batches
 
 
-def _borne_out(
-    starts: np.ndarray, storage_ns: np.ndarray, watched: list[tuple[int, float]], waited: list[tuple[int, float]]
-) -> float:
+def _borne_out(starts: np.ndarray, storage_ns: np.ndarray, watched: Readings, waited: Readings) -> float:
     """The share of a rank's storage time that stands. It is all of it, unless the samples clearly say otherwise."""
-    times = np.array([at for at, _ in watched])
-    watched_s, waited_s = (np.diff([value for _, value in points], prepend=0) for points in (watched, waited))
+    times = watched.time_ns
+    watched_s, waited_s = (np.diff(readings.values, prepend=0) for readings in (watched, waited))
     lasted_s = np.diff(times, prepend=times[0] - int(watched_s[0] * 1e9)) / 1e9
     begins = times - (lasted_s * 1e9).astype(np.int64)
     # A fetch counts where it lies wholly in an interval that was watched. Leaving the others out only spares them.

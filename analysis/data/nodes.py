@@ -2,35 +2,45 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from stallscope.schema.report import Memory
 
 from .trial import StoredTrial
 
-Series = list[tuple[int, float]]
+
+class Readings(NamedTuple):
+    """Of one metric, host and name, in order of time."""
+
+    time_ns: np.ndarray
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
 class NodeUse:
-    series: dict[str, dict[tuple[str, str], Series]]  # by metric, then by host and name
+    """Its methods give a figure for each host and name, in the metric's unit."""
+
+    series: dict[str, dict[tuple[str, str], Readings]]  # by metric, then by host and name
 
     def growth(self, metric: str) -> dict[tuple[str, str], float]:
-        return {key: points[-1][1] - points[0][1] for key, points in self.series.get(metric, {}).items()}
+        return {key: float(values[-1] - values[0]) for key, (_, values) in self.series.get(metric, {}).items()}
 
     def peaks(self, metric: str) -> dict[tuple[str, str], float]:
-        return {key: max(value for _, value in points) for key, points in self.series.get(metric, {}).items()}
+        return {key: float(values.max()) for key, (_, values) in self.series.get(metric, {}).items()}
 
     def per_second(self, metric: str) -> dict[tuple[str, str], float]:
-        spans = {key: (points[-1][0] - points[0][0]) / 1e9 for key, points in self.series.get(metric, {}).items()}
+        spans = {key: int(times[-1] - times[0]) / 1e9 for key, (times, _) in self.series.get(metric, {}).items()}
         return {key: grown / spans[key] for key, grown in self.growth(metric).items() if spans[key] > 0}
 
 
 def node_use(trial: StoredTrial) -> NodeUse:
-    series: dict[str, dict[tuple[str, str], Series]] = defaultdict(lambda: defaultdict(list))
-    samples = trial.table("samples", ["host", "time_ns", "metric", "name", "value"])
-    for host, at, metric, name, value in zip(*(column.to_pylist() for column in samples.columns), strict=True):
-        series[metric][host, name].append((at, value))
+    samples = trial.measures("samples")
+    times, values = samples["time_ns"].to_numpy(), samples["value"].to_numpy()
+    series: dict[str, dict[tuple[str, str], Readings]] = defaultdict(dict)
+    for (metric, host, name), rows in samples.groupby(["metric", "host", "name"], observed=True).indices.items():
+        series[metric][host, name] = Readings(times[rows], values[rows])
     return NodeUse(dict(series))
 
 

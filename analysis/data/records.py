@@ -31,7 +31,7 @@ def checked(stored: Mapping[str, Any], shape: type[Record]) -> tuple[Record, lis
 
 def _fault(record: dict[str, Any], shape: type) -> str | None:
     try:
-        known = msgspec.convert(record, shape)
+        known: object = msgspec.convert(record, shape)
     except msgspec.ValidationError as error:
         return str(error)
     return next(_out_of_range(known, "$", ""), None)

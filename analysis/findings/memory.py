@@ -32,12 +32,12 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _growth(evidence: Evidence) -> Iterator[Finding]:
-    sampled = {int(name): points for (_, name), points in evidence.nodes.series.get("workers_pss_bytes", {}).items()}
+    sampled = {int(name): peak for (_, name), peak in evidence.nodes.peaks("workers_pss_bytes").items()}
     grown = []
     for rank, record in evidence.trial.ranks.items():
         memory = record.get("memory", {})
-        if (start := memory.get("start")) and start["workers"]:
-            later = [value for _, value in sampled.get(rank, [])] + [memory.get("end", start)["workers_pss_bytes"]]
+        if (start := memory.get("start")) and start["workers"] and "workers_pss_bytes" in start:
+            later = sampled.get(rank, 0), memory.get("end", start).get("workers_pss_bytes", 0)
             grown.append(((max(later) - start["workers_pss_bytes"]) / start["workers"], start))
     if not grown:
         return
