@@ -12,6 +12,8 @@ from stallscope.host import reap
 from stallscope.host.machine import allowed_cores
 from stallscope.launcher.files.scratch import remove_scratch
 
+from .capacity import local_gpus
+
 
 def _start(folder: str) -> object:
     from ray._private.node import Node
@@ -23,7 +25,7 @@ def _start(folder: str) -> object:
     cluster = Cluster(shutdown_at_exit=False)
     cluster.add_node(
         num_cpus=len(allowed_cores()),
-        num_gpus=None,
+        num_gpus=local_gpus(),  # unlike `ray start`, this class does not look for any
         plasma_directory=folder,  # /dev/shm is left to the loaders under test
         include_dashboard=False,
         include_log_monitor=False,
