@@ -2,8 +2,9 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,25 +14,21 @@ from stallscope.schema.spool import (
     COLLECTIVE_ROW,
     STEP_ROW,
     profile_path,
-    record_path,
-    spooled_ranks,
     trace_path,
 )
 from stallscope.schema.tables import STEPS
 
-from .files import read_json, replacing, write_json
+from .files import replacing, write_json
 from .layout import TrialFolder
 from .parquet import write_table
+from .spool_records import read_record, read_records
 
 Columns = dict[str, Any]
 _GPU_ONLY = [column.name for column in STEPS if column.gpu_only]
 
 
 def rank_record(spool: Path, rank: int) -> RankRecord | None:
-    try:
-        return cast(RankRecord, read_json(record_path(spool, rank)))
-    except (OSError, ValueError):
-        return None
+    return read_record(spool, rank)
 
 
 def exit_code(spool: Path, rank: int, returncode: int) -> int:
@@ -49,13 +46,14 @@ def steps_done(spool: Path, rank: int) -> int:
         return 0
 
 
-def collect(spool: Path, trial: TrialFolder) -> list[RankRecord]:
-    """Store every rank that left a record, however it ended."""
-    records = []
-    for rank in spooled_ranks(spool):
-        if (record := rank_record(spool, rank)) is None:
-            continue
-        notes = cast(dict[str, Any], record).pop("spool")
+def collect(
+    spool: Path, trial: TrialFolder, complete: Callable[[RankRecord], RankRecord] = lambda record: record
+) -> list[RankRecord]:
+    """Store every rank that left a record, however it ended. Each record is stored as `complete` returns it."""
+    records = read_records(spool)
+    for record in records:
+        rank = record["rank"]
+        notes = record.pop("spool")
         for name, columns in _tables(trace_path(spool, rank), notes).items():
             for unmeasured in ["model_blocked_ns"] if record.get("timeline") == "device" else _GPU_ONLY:
                 columns.pop(unmeasured, None)
@@ -65,8 +63,7 @@ def collect(spool: Path, trial: TrialFolder) -> list[RankRecord]:
         if (profile := profile_path(spool, rank)).exists():
             with replacing(trial.profile(rank)) as draft:
                 shutil.copyfile(profile, draft)
-        write_json(trial.rank_record(rank), record)
-        records.append(record)
+        write_json(trial.rank_record(rank), complete(record))
     return records
 
 

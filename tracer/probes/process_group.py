@@ -1,5 +1,6 @@
 """Times the rendezvous and DDP's first synchronisation, and keeps gloo's teardown from hanging the rank."""
 
+import ctypes
 import functools
 import time
 from collections.abc import Callable
@@ -17,7 +18,6 @@ def install_process_group_probe(guard: Guard) -> None:
     if not dist.is_available():
         return
     session = guard.session
-    groups = []  # never released: a gloo group's destructor joins threads that may be waiting for the GIL
 
     def starting(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
         return time.perf_counter_ns(), session.timed_startup_ns()
@@ -38,7 +38,8 @@ def install_process_group_probe(guard: Guard) -> None:
     def joined(token: tuple[int, int], result: Any) -> None:
         charging("rendezvous")(token, result)
         if result is not RAISED:
-            groups.append(dist.group.WORLD)
+            # Never released, even at finalisation: a gloo group's destructor joins threads that may wait for the GIL.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
             backend = str(dist.get_backend())
             if backend == "undefined":  # the script left the choice to torch, which has one for each type of device
                 backend = dist.get_backend_config().rpartition(":")[2]

@@ -1,33 +1,33 @@
-"""`stallscope trace`: its arguments, and this rank's claim on the run folder that all ranks of the launch share."""
+"""`stallscope trace`: its arguments, and the start of a supervised rank."""
 
 import argparse
 import importlib.util
-import json
 import os
-import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from stallscope import __version__, settings
+from stallscope import __version__, settings, verbose
 from stallscope.errors import InputError
 from stallscope.host import pagecache
 from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT, Settings
-from stallscope.schema.records import RankRecord, RankSpec, RunRecord, TrialRecord
-from stallscope.store.files import read_json, write_json
-from stallscope.store.layout import RunFolder, TrialFolder
+from stallscope.schema.records import RankRecord, RankSpec, RunRecord
+from stallscope.store.layout import RunFolder
 
-from .. import place
-from ..recording import identity
-from . import ending
+from . import ending, job
+from .attempts import CONFIG, Claim
+from .keeper import Keeper
+from .rank import run_rank
+from .shielding import attempt, reason, warn
 from .supervisor import supervise
 
-_CONFIG = "c00"
+_CLAIM_PATIENCE_S = 60.0
 
 
 def trace(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
+    if options.verbose:
+        verbose.enable()
     chosen = settings.parse_assignments(options.set)
     _check(options, chosen)
     args, variables = settings.script_args(options.args, chosen), settings.environment(chosen)
@@ -39,23 +39,30 @@ def trace(arguments: list[str]) -> int:
         source="trace",
         script=options.script,
         args=options.args,
-        configs=[{"id": _CONFIG, "settings": chosen}],
+        configs=[{"id": CONFIG, "settings": chosen}],
+        job=job.ids(),
     )
-    trial = _claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run))
-    extra = _prepare_cache(options.data, chosen) if options.data and place.current().local_rank == 0 else RankRecord()
+    claim = Claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run))
+    _take(claim)
+    extra = RankRecord()
+    prepares_cache = options.data and claim.place.local_rank == 0
+    if prepares_cache and (error := attempt(lambda: extra.update(_prepare_cache(options.data, chosen)))):
+        warn(f"cannot prepare the page cache: {reason(error)}.")
+    spool = _new_spool()
     os.environ.update(variables)
     spec = RankSpec(
         script=options.script,
-        spool=tempfile.mkdtemp(prefix="stallscope-"),  # not a TemporaryDirectory, which the forked rank would remove
+        spool=str(spool),
         args=args,
         module=options.module,
         steps=options.steps,
         warmup=options.warmup,
         settings=chosen,
         profile=options.profile,
+        real_job=True,
+        attempt=claim.number,
     )
-    code = supervise(spec, trial, extra, redactor)
-    shutil.rmtree(spec.spool, ignore_errors=True)
+    code = supervise(lambda: run_rank(spec), spool, Keeper(claim, spool, extra, redactor))
     if code < 0:  # the launcher sees the signal that ended the rank
         ending.leave(code)
     return code
@@ -86,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="also record a few steps with torch.profiler (default: on a GPU, with --steps)",
     )
+    add("--verbose", action="store_true", help="show tracebacks of errors and of probes that fail")
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     add("script", metavar="SCRIPT")
     add("args", nargs=argparse.REMAINDER, metavar="ARGS")
@@ -110,36 +118,19 @@ def _check(options: argparse.Namespace, chosen: Settings) -> None:
             raise InputError(f"--data {path} does not exist. Give the data set's folder or file.")
 
 
-def _claim(run: RunFolder, record: RunRecord) -> TrialFolder:
-    """Ranks cannot talk yet. Each writes the same shared files, and creates its own, which no earlier launch has."""
-    here = place.current()
-    restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-    trial_record = TrialRecord(id=f"{_CONFIG}-r{restart}", config=_CONFIG, repeat=restart, ranks=here.world_size)
-    trial = run.trial(trial_record["id"])
-    taken = InputError(f"{run.path} already exists and is not empty. Choose another --out; nothing was overwritten.")
+def _take(claim: Claim) -> None:
+    """A wrong --out is refused before the job begins. Storage that fails must not keep it from running."""
+    error = attempt(claim.take, _CLAIM_PATIENCE_S)
+    if isinstance(error, InputError):
+        raise error
+    if isinstance(error, FileExistsError | NotADirectoryError | PermissionError) and not job.known_restarts():
+        raise InputError(f"cannot create the run folder {claim.run.path}: {error.strerror}. Choose another --out.")
+    if error:
+        warn(f"cannot write to {claim.run.path}: {reason(error)}. The job goes on, and its trace is stored at its end.")
+
+
+def _new_spool() -> Path:
     try:
-        run.path.mkdir(parents=True, exist_ok=True)
-        strangers = [path for path in run.path.iterdir() if not path.name.startswith(".run.json.")]
-        if strangers and not (run.record.exists() and _same_launch(run, record, trial, here.world_size)):
-            raise taken
-        if not run.record.exists():
-            write_json(run.record, record)
-        own = trial.rank_record(here.rank)
-        own.parent.mkdir(parents=True, exist_ok=True)
-        with own.open("x", encoding="utf-8") as file:
-            json.dump(identity.new_record(os.getpid()), file)
-        write_json(trial.record, trial_record)
-    except FileExistsError:
-        raise taken from None
-    except OSError as error:
-        raise InputError(f"cannot create the run folder {run.path}: {error.strerror}. Choose another --out.") from None
-    return trial
-
-
-def _same_launch(run: RunFolder, record: RunRecord, trial: TrialFolder, world_size: int) -> bool:
-    """Arguments may differ between the hosts of one launch, so they are not compared."""
-    with suppress(ValueError, KeyError):
-        found = read_json(run.record)
-        same_size = not trial.record.exists() or read_json(trial.record)["ranks"] == world_size
-        return same_size and found["source"] == "trace" and found["configs"] == record["configs"]
-    return False
+        return Path(tempfile.mkdtemp(prefix="stallscope-"))  # the forked rank would remove a TemporaryDirectory
+    except OSError:
+        return Path(os.devnull, "spool")  # nothing can be written here, and the rank says so

@@ -1,6 +1,7 @@
-"""Ends a rank promptly, with what the script wrote intact.
+"""The two ways in which a rank's process ends.
 
-The interpreter is not finalised: tearing down gloo right after the last step can hang or abort.
+A real job's interpreter is finalised, which closes what the script left open. A trial's rank leaves at once: its files
+are thrown away, and finalising torch takes longer than a short trial.
 """
 
 import atexit
@@ -16,6 +17,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..recording import stopping
+from . import leftovers
 
 
 def wait_for_peers(store: Any, rank: int, world_size: int) -> None:
@@ -42,13 +44,28 @@ def run_exit_handlers(*, join_threads: bool) -> None:
     atexit._run_exitfuncs()
 
 
+def has_threads_to_join() -> bool:
+    return any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
+
+
+def finalise(code: int) -> NoReturn:
+    """Unwind to the top of the program, where Python ends the process with this code, or with SIGINT for -2."""
+    leftovers.release_at_exit()
+    if code == -signal.SIGINT:
+        sys.excepthook = lambda *error: None  # the script's own traceback has been printed
+        raise KeyboardInterrupt
+    raise SystemExit(code)
+
+
 def leave(code: int) -> NoReturn:
+    """End now, with Python's own files written out. A negative code is a signal to end by."""
     _close_files()
     with suppress(Exception):
         ctypes.CDLL(None).fflush(None)
     if code < 0:
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         os.kill(os.getpid(), -code)
     os._exit(code & 0xFF)
 

@@ -23,19 +23,27 @@ def new_session(spec: RankSpec) -> Session:
 
 def attach(session: Session) -> None:
     def patch_torch() -> None:
-        from .. import probes
-        from ..cuda.api import may_have_gpu
+        try:
+            from .. import probes
+            from ..cuda.api import may_have_gpu
 
-        overrides.install(session.spec.settings, session.record["effective"])
-        session.before_record_is_saved.append(overrides.finish)
-        if gpu := may_have_gpu():
-            from ..cuda.probe import install_cuda_probes
+            overrides.install(session.spec.settings, session.record["effective"])
+            session.before_record_is_saved.append(overrides.finish)
+            if gpu := may_have_gpu():
+                from ..cuda.probe import install_cuda_probes
 
-            install_cuda_probes(session)
-        probes.install(session, may_have_gpu=gpu)
+                install_cuda_probes(session)
+            probes.install(session, may_have_gpu=gpu)
+        except Exception as error:  # it would come out of the script's `import torch`
+            session.recorder.note_failure("the tracer", error, blinding=True)
 
     imports.after_import("torch", patch_torch)
     imports.time_imports(session)
+
+
+def ends_alone(session: Session) -> bool:
+    """Whether the process is left to end as it would without the tracer, with no deadline."""
+    return session.spec.real_job and not session.stopping
 
 
 def conclude(session: Session, error: BaseException | None, ended_at_ns: int) -> int:
@@ -53,8 +61,11 @@ def conclude(session: Session, error: BaseException | None, ended_at_ns: int) ->
         record["error"] = {"type": type(error).__name__, "message": message, "time_ns": ended_at_ns, "log_tail": tail}
     elif not session.stopping:
         record["state"] = "finished"
-    session.close()
-    if code or session.stopping:
+    try:
+        session.close()
+    except Exception as failure:
+        session.recorder.note_failure("the tracer", failure)
+    if (code or session.stopping) and not ends_alone(session):
         stopping.arm_deadline()
     if not code and session.store is not None:
         ending.wait_for_peers(session.store, record["rank"], record["world_size"])

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from stallscope.schema.records import RankSpec
 
-from . import ending, lifecycle, script
+from . import agreement, ending, lifecycle, script
 from .spawned.lineage import Lineage
 from .spawned.parent import Parent
 
@@ -25,6 +25,7 @@ def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
     session.recorder.save_record()
     parent = Parent(session, lineage)
     parent.install()
+    agreement.install(session)
     lifecycle.attach(session)
     error: BaseException | None = None
     try:
@@ -37,8 +38,12 @@ def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
     code = script.exit_code(error)
     if os.getpid() == lineage.pid:  # not in a child that the script forked
         code = lifecycle.conclude(session, error, ended_at)
-        ending.run_exit_handlers(join_threads=error is None or not (code or session.stopping))
+        joins = lifecycle.ends_alone(session) or error is None or not (code or session.stopping)
+        ending.run_exit_handlers(join_threads=joins)
         code = parent.settle(code)
+    if spec.real_job and not (session.stopping and ending.has_threads_to_join()):
+        del error  # its frames hold the script's objects
+        ending.finalise(code)
     ending.leave(code)
 
 

@@ -6,12 +6,13 @@ import time
 import traceback
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stallscope.schema.records import RankRecord
-from stallscope.schema.spool import BATCH_ROW, COLLECTIVE_ROW, STEP_ROW, record_path, trace_path
-from stallscope.store.files import write_json
+from stallscope.schema.spool import BATCH_ROW, COLLECTIVE_ROW, STEP_ROW, trace_path
+from stallscope.store.spool_records import write_record
 
 from .timeline import Timeline
 
@@ -71,10 +72,18 @@ class Recorder:
             try:
                 self._append(b"".join((counts, *parts, array("q", [self._steps_done]))))
             except OSError as error:
-                self._broken = True
-                self.note(f"recording stopped before step {self._steps_done}: {error.strerror} in {self._spool}")
+                self._stop_recording(error)
         for part in parts:
             del part[:]
+
+    def _stop_recording(self, error: OSError) -> None:
+        if not self._broken:
+            self._broken = True
+            first = self._steps[0] if self._steps else self._steps_done
+            self.note(
+                f"steps from step {first} on were not recorded, because the spool could not be written "
+                f"({error.strerror}). Set TMPDIR to a local disk with room"
+            )
 
     def _append(self, frame: bytes) -> None:
         if self._file is None:
@@ -88,7 +97,8 @@ class Recorder:
         notes = self.record["unsupported"] if blinding else self.record["notes"]
         if text not in notes:
             notes.append(text)
-            print(f"stallscope: rank {self.record['rank']}: {text}", file=sys.stderr)
+            with suppress(OSError, ValueError):  # the script's log may be full, or closed
+                print(f"stallscope: rank {self.record['rank']}: {text}", file=sys.stderr)
             self.save_record()
 
     def note_failure(self, part: str, error: Exception, *, blinding: bool = False) -> None:
@@ -102,7 +112,6 @@ class Recorder:
             return
         spool_notes = {**self._notes, "channels": list(self._channels)}
         try:
-            write_json(record_path(self._spool, self.record["rank"]), {**self.record, "spool": spool_notes})
+            write_record(self._spool, {**self.record, "spool": spool_notes})
         except OSError as error:
-            print(f"stallscope: cannot write to {self._spool}: {error.strerror}", file=sys.stderr)
-            self._broken = True  # later rows could name channels that the stored record lacks
+            self._stop_recording(error)  # later rows could name channels that the stored record lacks

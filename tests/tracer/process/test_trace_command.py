@@ -32,13 +32,15 @@ def test_the_script_cannot_tell_trace_from_python(tmp_path, ending):
     assert build_report(tmp_path / "run")["trials"][0]["status"] == ("ok" if ending == "0" else "failed")
 
 
-def test_under_torchrun_a_killed_rank_leaves_its_trace_and_no_process(tmp_path):
+def test_under_torchrun_a_killed_rank_leaves_its_trace_and_what_it_detached(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     habits = ["killed", "daemon", "remote", "logger", "fork"]
     done = python(*torchrun, *TRACE, "--out", "run", SCRIPTS / "loop.py", *habits, cwd=tmp_path, MY_TOKEN="hunter2")
     assert done.returncode == 1
     daemons = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("daemon")]
-    assert len(daemons) == 2 and not any(map(psutil.pid_exists, daemons))
+    assert len(daemons) == 2
+    for pid in daemons:
+        psutil.Process(pid).kill()  # it raises if the process is gone
     (trial,) = build_report(tmp_path / "run")["trials"]
     assert (trial["status"], trial["failure"]["rank"]) == ("failed", 1)
     assert "SIGKILL" in trial["failure"]["message"]

@@ -16,7 +16,7 @@ from ...overrides.process import prepare
 from ...recording import session as sessions
 from ...recording import stopping
 from ...recording.session import Session
-from .. import ending, lifecycle
+from .. import agreement, ending, lifecycle
 from .lineage import ENOUGH, Lineage
 
 _PLACED_BY_RANK = ("nodes", "ranks_per_node", "cpu.affinity")
@@ -33,6 +33,7 @@ class Child:
         session.recorder.may_write = lambda: self._is_rank
         session.unmeasured_step = self._give_up
         session.before_joining, session.after_joining = [self._joining], [self._joined]
+        agreement.install(session)
         session.before_record_is_saved.append(self._saving)
 
     def run(self, program: Callable[[], None]) -> None:
@@ -50,7 +51,7 @@ class Child:
             self._code = lifecycle.conclude(self._session, error, time.time_ns())
 
     def leave(self) -> None:
-        if self._is_rank and os.getpid() == self._session.record["pid"]:
+        if self._is_rank and os.getpid() == self._session.record["pid"] and not lifecycle.ends_alone(self._session):
             ending.leave(self._code)
 
     def _give_up(self) -> None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from multiprocessing import process as processes
 from multiprocessing import spawn
@@ -77,9 +77,10 @@ def follow_subprocess(hand_down: HandDown, spec: RankSpec) -> None:
             if lineage and (again or _names_a_rank(options.get("env"))):
                 own = replace(spec, script=script, typed_as=None, module=module, args=script_args)
                 lineage = replace(lineage, spec=own)
-                with tempfile.NamedTemporaryFile(dir=spec.spool, prefix="handover-", delete=False) as file:
-                    pickle.dump(lineage, file)
-                args = [*interpreter, "-m", __package__, file.name]
+                with suppress(OSError):  # on a full disk the child runs untraced
+                    with tempfile.NamedTemporaryFile(dir=spec.spool, prefix="handover-", delete=False) as file:
+                        pickle.dump(lineage, file)
+                    args = [*interpreter, "-m", __package__, file.name]
             construct(popen, args, *more, **options)
 
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign, assignment]

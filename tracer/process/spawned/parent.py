@@ -11,8 +11,7 @@ from typing import Any
 
 from stallscope.host.machine import read_text
 from stallscope.schema.facts import RankError
-from stallscope.schema.spool import record_path, spooled_ranks
-from stallscope.store.files import read_json, write_json
+from stallscope.store.spool_records import read_record, read_records, withdraw_record, write_record
 
 from ...recording import stopping
 from ...recording.session import Session
@@ -62,16 +61,13 @@ class Parent:
             self._session.record["rank"] = rank
 
     def _record(self, rank: int) -> Record:
-        with suppress(OSError, ValueError):
-            return read_json(record_path(self._spool, rank))
-        return {}
+        return read_record(self._spool, rank) or {}
 
     def _holds_its_place(self) -> bool:
         return self._record(self._lineage.place.rank).get("pid") == self._lineage.pid
 
     def _ranks(self) -> list[Record]:
-        records = map(self._record, spooled_ranks(self._spool))
-        return [record for record in records if record.get("parent_pid") == self._lineage.pid]
+        return [record for record in read_records(self._spool) if record.get("parent_pid") == self._lineage.pid]
 
     def _wait_for_ranks(self, patience_s: float) -> bool:
         """Until all have ended well, which gives True, or one has not."""
@@ -107,13 +103,13 @@ class Parent:
         if self._is_rank:
             return code
         if self._holds_its_place():
-            record_path(self._spool, self._lineage.place.rank).unlink(missing_ok=True)
+            withdraw_record(self._spool, self._lineage.place.rank)
         ranks = self._ranks()
         if not code and not any(record["state"] in ("running", "failed") for record in ranks):
             return 0
         if ranks:
             self._pass_on_failure(ranks)
-        return code or 1
+        return code if self._session.spec.real_job and not self._had_enough else code or 1
 
     def _pass_on_failure(self, ranks: list[Record]) -> None:
         """The launcher looks for the reason in the first rank's record."""
@@ -129,7 +125,7 @@ class Parent:
             error = self._session.record["error"]
         record = {**ranks[0], "state": "failed", "error": {**error, "time_ns": time.time_ns()}}
         with suppress(OSError):
-            write_json(record_path(self._spool, record["rank"]), record)
+            write_record(self._spool, record)
 
 
 def _has_ended(pid: int) -> bool:

@@ -1,0 +1,74 @@
+"""The ranks' records in a spool. The standard library is enough for this module.
+
+A full disk takes no new file, just when the record has to say that steps were lost. So each rank sets aside a spare
+file at its start, and from its first failure on writes its record over that file's blocks.
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stallscope.schema.spool import record_path
+
+from .files import read_json, write_json
+
+_SPARE_BYTES = 64 * 1024
+_WITHDRAWN = "withdrawn"
+
+
+def _spare_path(spool: Path, rank: int) -> Path:
+    return record_path(spool, rank).with_suffix(".spare")
+
+
+def _read_spare(spool: Path, rank: int) -> bytes:
+    with suppress(OSError):
+        return _spare_path(spool, rank).read_bytes().rstrip()
+    return b""
+
+
+def write_record(spool: Path, record: dict[str, Any]) -> None:
+    """Raises OSError if neither the record's file nor its spare takes it."""
+    rank = record["rank"]
+    spare = _spare_path(spool, rank)
+    with suppress(OSError), spare.open("xb") as file:
+        file.write(b" " * _SPARE_BYTES)
+    if not _read_spare(spool, rank):
+        with suppress(OSError):
+            write_json(record_path(spool, rank), record)
+            return
+    with spare.open("r+b") as file:
+        file.write(json.dumps(record, separators=(",", ":")).encode().ljust(os.fstat(file.fileno()).st_size))
+
+
+def read_record(spool: Path, rank: int) -> Any:
+    """The rank's latest record, or None."""
+    with suppress(ValueError):
+        return json.loads(_read_spare(spool, rank))
+    with suppress(OSError, ValueError):
+        return read_json(record_path(spool, rank))
+    return None
+
+
+def read_records(spool: Path) -> list[Any]:
+    """Those of all ranks, in their order."""
+    with suppress(OSError):
+        found = (re.fullmatch(r"rank-(\d+)\.(json|spare)", name) for name in os.listdir(spool))
+        ranks = sorted({int(match[1]) for match in found if match})
+        return [record for rank in ranks if (record := read_record(spool, rank))]
+    return []
+
+
+def withdraw_record(spool: Path, rank: int) -> None:
+    """For a process that turned out to be no rank."""
+    with suppress(OSError):
+        for path in (record_path(spool, rank), _spare_path(spool, rank)):
+            path.unlink(missing_ok=True)
+        (spool / _WITHDRAWN).touch()
+
+
+def was_withdrawn(spool: Path) -> bool:
+    """Tells a spool that is empty on purpose from one that could not be written."""
+    return (spool / _WITHDRAWN).exists()
