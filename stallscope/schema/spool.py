@@ -38,7 +38,3 @@ def record_path(spool: Path, rank: int) -> Path:
 
 def profile_path(spool: Path, rank: int) -> Path:
     return spool / f"rank-{rank:05d}.pt.trace.json.gz"
-
-
-def spooled_ranks(spool: Path) -> list[int]:
-    return sorted(int(path.stem.removeprefix("rank-")) for path in spool.glob("rank-*[0-9].json"))

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from ..recording.imports import after_import
 from ..recording.timeline import BLOCKED, HOST, RUNQ
 from .forward import ForwardProbe
 from .guard import Guard
-from .imports import after_import
 
 
 class CompilerProbe:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from .imports import after_import
+from ..recording.imports import after_import
 
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 

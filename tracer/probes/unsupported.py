@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ..recording.imports import after_import
 from .guard import RAISED, Guard
-from .imports import after_import
 
 # What it is called, and the module and class that it is built with. Two of torch's have no public class.
 ENGINES = (

@@ -6,8 +6,7 @@ from stallscope.schema.records import RankSpec
 
 from .. import overrides
 from ..overrides.process import prepare
-from ..probes import imports
-from ..recording import identity, stopping
+from ..recording import identity, imports, stopping
 from ..recording import session as sessions
 from ..recording.session import Session
 from . import ending, script
