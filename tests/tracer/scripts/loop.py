@@ -145,7 +145,8 @@ def main():
     )
     losses = gzip.open(f"losses-{rank}.gz", "wt")  # noqa: SIM115  (left open on purpose)
     if "daemon" in HABITS:
-        daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        quiet = subprocess.DEVNULL
+        daemon = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=quiet, stderr=quiet)
         os.write(1, f"daemon {daemon.pid}\n".encode())  # in one piece: the ranks share this pipe
     if "break-probe" in HABITS:
         sys.modules["stallscope.tracer.probes.fetches"].tensors_in = None
