@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test wheel-test cluster-test cuda-model-test lint reference
+.PHONY: install demo test wheel-test cluster-test slurm-test cuda-model-test lint reference
 
 install: .venv/installed
 
@@ -30,6 +30,14 @@ cluster-test: install
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends openssh-server rsync iproute2; fi
 	$(BIN)/python -m pytest tests/end_to_end/hosts/test_cluster.py
+
+# Needs root, and skips without it.
+slurm-test: install
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
+		! { test -x /usr/sbin/slurmctld -a -x /usr/sbin/munged && command -v mpirun && command -v tc; } >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends slurm-wlm munge openmpi-bin iproute2; fi
+	$(BIN)/python -m pytest tests/end_to_end/slurm/test_slurm.py
 
 # Builds a model of the CUDA driver into ~/.cache/stallscope, with torch's CUDA build. Skips without a compiler.
 cuda-model-test: install
