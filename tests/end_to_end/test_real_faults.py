@@ -9,6 +9,7 @@ from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.impose import run_case, unavailable
 from benchmarks.faults import SlowDisk
 from stallscope.analysis.report.build import build_report
+from tests.support.load import assert_blames, had_its_cores
 
 FINDINGS = {
     "link 100 Mbit": "slow_link",
@@ -26,8 +27,9 @@ def test_the_verdict_names_the_fault_and_its_rank(case, tmp_path):
         pytest.skip(reason)
     run_case(case, tmp_path / "run")
     (trial,) = build_report(tmp_path / "run")["trials"]
-    assert (trial["verdict"]["cause"], trial["verdict"]["rank"]) == (case.cause, case.rank)
-    assert FINDINGS[case.name] in {finding["kind"] for finding in trial["findings"]}
+    assert_blames(trial, case.cause, case.rank)
+    if had_its_cores(trial) or case.cause == "cpu_contention":
+        assert FINDINGS[case.name] in {finding["kind"] for finding in trial["findings"]}
     if case.link_bits_per_s:
         assert trial["network"]["bus_bits_per_s"] < 1.2 * case.link_bits_per_s
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import psutil
 
 from stallscope.orchestrator.compute.embedded import QUIET
+from tests.support.load import patience
 
 STALLSCOPE = [sys.executable, "-m", "stallscope"]
 _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
 def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + patience(seconds)
     while not (found := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still not true after {seconds} s")
@@ -64,7 +65,7 @@ class Sandbox:
 
     def run(self, *command, timeout=300, **options):
         process = self.start(*command, **options)
-        output, errors = process.communicate(timeout=timeout)
+        output, errors = process.communicate(timeout=patience(timeout))
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def inner(self, started):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from tests.support.load import patience
+
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -14,7 +16,7 @@ def start_plans(sandbox, folder, plans, session=None, prefix=(), **options):
 
 
 def results_of(process):
-    output, errors = process.communicate(timeout=400)
+    output, errors = process.communicate(timeout=patience(400))
     assert process.returncode == 0, errors
     return {result["name"]: result for result in map(json.loads, output.splitlines())}, errors
 

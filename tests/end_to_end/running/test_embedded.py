@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.faults import Cgroup
 from tests.end_to_end.running.support import SCRIPTS, facts, results_of, start_plans, steps, trials
+from tests.support.load import patience
 from tests.support.sandbox import Sandbox
 
 TWO = {"ranks_per_node": 2}
@@ -42,13 +43,13 @@ def plans(work, isolated, cgroup):
         "plain": job([TWO], "plain", repeats=2),
         "extended": job([TWO, TWO | secret], "plain", repeats=2, out="runs/plain", run={"extend": True}),
         "faults": job([TWO | {"args.fault": fault} for fault in [*FAULTS, "none"]]),
-        "hang": job([TWO | {"args.fault": "hang"}], timeout_s=4),
+        "hang": job([TWO | {"args.fault": "hang"}], timeout_s=patience(4)),
         "crowded": job([{"ranks_per_node": min(os.cpu_count() + 1, 5), "args.workers": 2}]),
         "cache": job([TWO | cache for cache in caches], data=["data"]),
         "early": {"script": SCRIPTS / "early.py"},
         "module": job([TWO], "module") | {"script": "job", "module": True},
         "two nodes": job([{"nodes": 2}]),
-        **({"shm": job([TWO | {"args.fault": "shm"}], timeout_s=4)} if isolated else {}),
+        **({"shm": job([TWO | {"args.fault": "shm"}], timeout_s=patience(4))} if isolated else {}),
         **({"oom": job([TWO | {"args.fault": "host-oom", "env.SMALL_CGROUP": str(cgroup)}])} if cgroup else {}),
         **({"full": job([TWO], repeats=20, out="small/run")} if isolated else {}),
     }

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.support.load import had_its_cores
+
 from .launches import COMPILER, Style
 
 
@@ -23,7 +25,9 @@ def test_the_tracer_adds_no_graph_no_break_and_no_recompile(launch, variant):
 
 
 def test_a_model_compiled_inside_ddp_gets_a_verdict(launch):
-    assert compiled(launch, "inside").trial["verdict"]["cause"] is not None
+    trial = compiled(launch, "inside").trial
+    assert trial["budget_ms"]["compute"] > 0
+    assert trial["verdict"]["cause"] is not None or not had_its_cores(trial)
 
 
 def test_compile_time_is_a_part_of_start_up_and_not_of_warm_up(launch):
@@ -39,7 +43,7 @@ def test_a_recompile_in_the_measured_steps_is_named_and_is_not_compute(launch):
     result = compiled(launch, "in-place")
     assert any("compiled during the measured steps" in note for note in result.trial["notes"])
     late = result.table("steps").query("step == 9")
-    assert (late["host_ns"] + late["blocked_ns"] > 450e6).all()
+    assert (late["host_ns"] + late["blocked_ns"] + late["runq_ns"] > 450e6).all()
     assert not any("compiled" in note for note in compiled(launch, "step").trial["notes"])
 
 

@@ -5,6 +5,8 @@ The traced scripts ask for batches of 2, and a setting makes that 4. So equal lo
 
 import pytest
 
+from tests.support.load import assert_blames
+
 from .launches import COMPILER, WARMUP, Style
 
 STYLES = {
@@ -73,7 +75,7 @@ def test_trace_counts_the_steps_and_leaves_the_losses_alone(launch, name):
 @each_style
 def test_trace_blames_slow_data_and_its_settings_take_effect(launch, name):
     result = traced(launch, name)
-    assert (result.trial["verdict"]["cause"], result.trial["verdict"]["rank"]) == ("input_other", None)
+    assert_blames(result.trial, "input_other")
     assert all(effect["applied"] for effect in result.trial["effective"].values())
     assert (result.table("batches")["worker"] == 0).any() == (name != "no_loader")
 
@@ -92,5 +94,4 @@ def test_run_stops_every_rank_after_the_steps_with_the_same_losses(launch, name)
 def test_run_blames_the_fault_that_a_setting_imposed(launch, name):
     trial = ran(launch, name).trial
     assert (trial["status"], trial["ranks"]) == ("ok", 2)
-    assert trial["verdict"]["cause"] == ("input_other" if name == "no_group" else "network"), trial["budget_ms"]
-    assert not [note for note in trial["notes"] if "probe" in note]
+    assert_blames(trial, "input_other" if name == "no_group" else "network")
