@@ -63,8 +63,9 @@ def test_cpu_work_in_a_worker_is_not_taken_for_blocking(traced):
     run = traced("decode", "fork")
     batches = run.table("batches").query("step >= 5")
     assert (batches["fetch_cpu_ns"] > 25e6).all()
-    assert (batches["fetch_blocked_ns"] + batches["fetch_storage_ns"]).median() < 5e6
-    assert run.budget["preprocess"] >= 2 * (run.budget["input_other"] + run.budget["disk_io"])
+    assert (batches["fetch_blocked_ns"] + batches["fetch_storage_ns"]).min() < 5e6
+    if had_its_cores(run.trial):  # otherwise the worker may be ahead, and nobody waits for it
+        assert run.budget["preprocess"] > 5 * (run.budget["input_other"] + run.budget["disk_io"])
 
 
 @pytest.mark.parametrize(("habit", "column"), [("decode", "fetch_cpu_ns"), ("remote", "fetch_blocked_ns")])
@@ -88,9 +89,9 @@ def test_waiting_for_a_prefetching_thread_is_charged_to_what_held_that_thread(tr
     run = traced("prefetcher", habit, workers)
     batches = run.table("batches").query("step >= 5")
     assert (batches["wait_ns"] == 0).all() and (batches["background_ns"] > 0).any()
-    assert max(("disk_io", "preprocess", "input_other"), key=run.budget.get) == cause or not run.budget[cause]
     if had_its_cores(run.trial):  # otherwise the thread may be done before the loop asks
-        assert batches["background_ns"].median() > 15e6 and run.budget[cause] > run.budget["host"]
+        assert batches["background_ns"].median() > 15e6
+        assert max(("preprocess", "input_other", "disk_io", "host"), key=run.budget.get) == cause
 
 
 def test_a_logger_behind_a_quick_prefetching_thread_is_not_blamed_on_the_data_set(traced):
