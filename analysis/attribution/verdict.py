@@ -42,9 +42,13 @@ def cannot_tell(reason: str) -> Verdict:
 
 def leading_cause(causes_ms: Mapping[str, float | None], step_ms: float) -> str:
     """The largest stall, if it takes VERDICT_SHARE of the step, and otherwise `compute`."""
-    faults = {cause: spent or 0 for cause, spent in causes_ms.items() if cause not in ("compute", "unexplained")}
-    worst = max(faults, key=lambda cause: faults[cause])
-    return worst if faults[worst] >= VERDICT_SHARE * step_ms else "compute"
+    stall, lost = _largest_stall(causes_ms)
+    return stall if lost >= VERDICT_SHARE * step_ms else "compute"
+
+
+def _largest_stall(causes_ms: Mapping[str, float | None]) -> tuple[str, float]:
+    stalls = ((cause, spent or 0) for cause, spent in causes_ms.items() if cause not in ("compute", "unexplained"))
+    return max(stalls, key=lambda stall: stall[1])
 
 
 def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit) -> Verdict:
@@ -52,7 +56,9 @@ def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, cu
     spent = causes_ms[cause] or 0
     amount = f"{spent / step_ms:.0%} of the {wording.ms(step_ms)} step ({wording.ms(spent)})"
     if cause == "compute":
-        summary = f"No other cause takes {VERDICT_SHARE:.0%}: {amount} is {MEANING[cause]}."
+        summary = f"Compute-bound: the model takes {spent / step_ms:.0%} of the {wording.ms(step_ms)} step."
+        stall, lost = _largest_stall(causes_ms)
+        summary += f" The largest stall is {MEANING[stall]}, at {lost / step_ms:.0%}." * (lost >= step_ms / 100)
     elif culprit.rank is not None:
         where = f"rank {culprit.rank}" + (f" on {culprit.host}" if culprit.host else "")
         summary = f"{amount} goes to {MEANING[cause]}. The others wait for {where}."

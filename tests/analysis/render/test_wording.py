@@ -1,0 +1,25 @@
+"""The report's sentences."""
+
+from benchmarks.synthetic import Job
+from stallscope.store.files import read_json, write_json
+
+
+def test_a_healthy_job_is_called_compute_bound_with_its_largest_stall(cli, made_up):
+    words = cli("report", made_up(Job(compute_ms=90, network_ms=9), repeats=1)).words
+    assert "Compute-bound: the model takes" in words
+    assert "The largest stall is transfer in collectives, at 9%." in words
+
+
+def test_a_gain_is_also_given_per_epoch(cli, made_up):
+    words = cli("report", made_up(Job(faults_ms={"host": 50}), repeats=1)).words
+    assert "if all of this were gone. That is" in words and " epoch." in words
+
+
+def test_a_note_is_said_once_and_its_traceback_keeps_its_lines(cli, made_up):
+    run = made_up(Job())
+    for number, path in enumerate(sorted(run.glob("trials/*/trial.json"))):
+        note = f'it raised after step {number}\nTraceback:\n  File "train.py", line 3\n    boom()'
+        write_json(path, read_json(path) | {"notes": [note]})
+    text = cli("report", run).out
+    assert text.count("it raised after step") == 1 and "c00-r0, and with other figures c00-r1, c00-r2" in text
+    assert '|   File "train.py", line 3\n' in text
