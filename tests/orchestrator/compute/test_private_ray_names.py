@@ -11,7 +11,7 @@ import requests
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient, InnerGcsClient
 from ray.cluster_utils import Cluster
 from ray.job_submission import JobSubmissionClient
 
@@ -83,7 +83,8 @@ def test_a_head_announces_its_dashboard_under_the_key_that_we_read():
     source = (Path(ray.__file__).parent / "dashboard" / "head.py").read_text()
     assert re.search(r"\.DASHBOARD_ADDRESS.encode\(\),[^)]*\.KV_NAMESPACE_DASHBOARD", source)
     assert isinstance(ray_constants.KV_NAMESPACE_DASHBOARD, bytes)
-    assert {"namespace", "timeout"} <= inspect.signature(GcsClient.internal_kv_get).parameters.keys()
+    assert "__getattr__" in vars(GcsClient)  # it passes calls on to the inner client
+    assert {"namespace", "timeout"} <= inspect.signature(InnerGcsClient.internal_kv_get).parameters.keys()
     assert services.canonicalize_bootstrap_address_or_die("192.0.2.1:6379") == "192.0.2.1:6379"
 
 
