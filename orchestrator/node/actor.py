@@ -102,7 +102,8 @@ class NodeRunner:
         self._env = self._environment(request, address)
         self._protection = protection = self._protect(request)
         if request.origin.open_files:  # Ray raises it
-            resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, _open_files_ceiling()))
+            ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, ceiling))
         parent = self._parents.serving(self._env, ("torch",) if request.fresh else ("torch", "torch._dynamo"))
         reason = None if request.fresh else self._why_fresh(request, parent)
         self._fresh = request.fresh or reason is not None
@@ -225,10 +226,6 @@ class NodeRunner:
         )
         self._env |= self._protections.environment(found, temporary)
         return found
-
-
-def _open_files_ceiling() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
 
 def _chunks(folder: Path) -> Iterator[tuple[str, bytes]]:
