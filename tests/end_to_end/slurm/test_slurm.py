@@ -110,7 +110,7 @@ def test_open_mpi_inside_sbatch_gives_each_rank_its_own_place(cluster, work):
 
 def test_settings_follow_the_places_that_srun_deals_out(cluster, work):
     srun = f"srun --distribution=cyclic {TRACE} --set cpu.affinity=split --set network.bandwidth=1Gbit train.py"
-    complete(cluster, work, cluster.submit(work, f"#!/bin/bash\n#SBATCH --nodes=2 --ntasks=4\n{srun}\n"))
+    complete(cluster, work, cluster.submit(work, f"#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=2\n{srun}\n"))
     ranks = ranks_of(work / "run")
     assert [(rank["host"], rank["local_rank"]) for rank in ranks] == [(f"node-{n % 2}", n // 2) for n in range(4)]
     assert_cores_are_split(ranks)
