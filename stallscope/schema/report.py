@@ -8,6 +8,7 @@ from msgspec import Struct
 from . import Settings
 from .facts import Machine
 from .gpu_report import GpuSummary
+from .lines import ComputeSplit, FoldedStack, Line, Place
 from .records import Effect, Failure
 from .studies import Basis, Interval, Studies
 
@@ -27,6 +28,7 @@ class Verdict(Struct):
     rank: int | None
     host: str | None
     summary: str
+    where: Place | None = None  # the line that most of the cause is lost to
 
 
 class StartupVerdict(Struct):
@@ -130,6 +132,10 @@ class Measurements(Pace, kw_only=True):
     network: Traffic | None = None
     gpu: GpuSummary | None = None
     profile: Profile | None = None
+    lines: list[Line] = []
+    startup_lines: list[Line] = []
+    stacks: list[FoldedStack] = []
+    compute_ms: ComputeSplit | None = None
 
     @property
     def mean_ms(self) -> float:
