@@ -1,13 +1,13 @@
-"""python -m benchmarks.prediction [--only TEXT]... [--keep DIR] | --rescore DIR
+"""Predicts changes to real jobs, makes each change, and compares.
 
-With --keep, jobs that the folder already holds are not run again. --rescore runs nothing.
+The run folders are kept. A job that the folder already holds is only analysed again, unless --fresh is given.
 """
 
 import argparse
 import re
 import shutil
 import sys
-import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -17,16 +17,15 @@ import pandas as pd
 
 from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.predict import predict_run
 from stallscope.settings import as_text
 
 from .jobs import JOBS, Job, run, unavailable
 
-REPEATS = 7
 
-
-def record(job: Job, folder: Path) -> None:
+def record(job: Job, folder: Path, repeats: int) -> None:
     """The run to predict from and the changed ones take turns, so that the machine's drift falls on all alike."""
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         run(job, {}, folder / "source")
         for index, change in enumerate(job.changes):
             run(job, change, folder / f"change-{index}")
@@ -43,8 +42,6 @@ def spread(values: list[float]) -> float:
 
 
 def score(job: Job, folder: Path) -> Iterator[dict[str, Any]]:
-    from stallscope.analysis.predict import predict_run
-
     for index, change in enumerate(job.changes):
         repeats, answer = steps_ms(folder / f"change-{index}"), predict_run(folder / "source", change)
         truth, declined = fmean(repeats), answer["step_ms"] is None
@@ -68,11 +65,9 @@ def summarise(table: pd.DataFrame) -> bool:
     errors, noise = table["error %"].astype(float).abs().fillna(100), table["repeats %"]
     print(f"plain repeats: median {noise.median():.1f}%, 90th percentile {noise.quantile(0.9):.1f}%")
     width = (50 * (table["high"] - table["low"]) / table["predicted"]).median()
-    print(
-        f"the interval held the truth in {table['held'].sum()} of {len(table)}; its median half-width is {width:.1f}%"
-    )
+    print(f"the intervals' median half-width is {width:.1f}%")
     targets = {
-        f"{len(table)} changed configurations (target 20)": len(table) >= 20,
+        f"the interval held in {table['held'].sum()} of {len(table)} (target 90%)": table["held"].mean() >= 0.9,
         f"median error {errors.median():.1f}% (target 5%)": errors.median() <= 5,
         f"90th percentile {errors.quantile(0.9):.1f}% (target 12%; a declined one counts as 100%)": (
             errors.quantile(0.9) <= 12
@@ -84,25 +79,30 @@ def summarise(table: pd.DataFrame) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--only", action="append", default=[], help="jobs whose name holds this text")
-    parser.add_argument("--keep", type=Path)
-    parser.add_argument("--rescore", type=Path)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.prediction", description=__doc__)
+    parser.add_argument("--only", action="append", default=[], metavar="TEXT", help="jobs whose name holds this text")
+    parser.add_argument("--out", type=Path, default=Path("runs/prediction-benchmark"), help="default: %(default)s")
+    parser.add_argument("--repeats", type=int, default=5, help="of each configuration; default: %(default)s")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--fresh", action="store_true", help="record the jobs again")
+    mode.add_argument("--rescore", action="store_true", help="record nothing")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        root = options.rescore or options.keep or Path(scratch)
-        chosen = [job for job in JOBS if not options.only or any(text in job.name for text in options.only)]
-        folders = [(job, root / re.sub(r"\W+", "-", job.name)) for job in chosen]
-        for job, folder in folders:
-            if options.rescore or (folder / "done").exists():
-                continue
-            if reason := unavailable(job):
-                print(f"skipped {job.name}: {reason}", file=sys.stderr)
-                continue
-            print(f"running {job.name}", file=sys.stderr)
-            shutil.rmtree(folder, ignore_errors=True)
-            record(job, folder)
-        rows = [row for job, folder in folders if (folder / "done").exists() for row in score(job, folder)]
+    chosen = [job for job in JOBS if not options.only or any(text in job.name for text in options.only)]
+    if not chosen or options.repeats < 2:
+        parser.error(f"give at least 2 repeats, and jobs from: {'; '.join(job.name for job in JOBS)}")
+    folders = [(job, options.out.resolve() / re.sub(r"\W+", "-", job.name)) for job in chosen]
+    due = [(job, at) for job, at in folders if not options.rescore and (options.fresh or not (at / "done").exists())]
+    print(f"recording {len(due)} of {len(folders)} jobs in {options.out}", file=sys.stderr)
+    #CAL
+    for job, folder in due:
+        if reason := unavailable(job):
+            print(f"skipped {job.name}: {reason}", file=sys.stderr)
+            continue
+        began = time.monotonic()
+        shutil.rmtree(folder, ignore_errors=True)
+        record(job, folder, options.repeats)
+        print(f"recorded {job.name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
+    rows = [row for job, folder in folders if (folder / "done").exists() for row in score(job, folder)]
     return 0 if rows and summarise(pd.DataFrame(rows)) else 1
 
 

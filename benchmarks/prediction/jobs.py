@@ -16,6 +16,7 @@ from stallscope.units import parse_bandwidth
 from stallscope.workloads import resnet34, storage
 
 LINK, WORKERS, HALF = "network.bandwidth", "loader.num_workers", {"network.compression": "fp16"}
+SHAPES = str(Path(__file__).with_name("shapes.py"))
 DIGITS = (loader_job.__file__,)
 PHOTOS = storage.cache_folder("flowers-1360-256px")
 RESNET = (workload_script("resnet34"), "--width", "8", "--image-size", "32", "--data", str(PHOTOS))
@@ -30,42 +31,54 @@ class Job:
     ranks: int = 2
     link: str | None = None  # given, each rank is a host of its own
     disk_bytes_per_s: float | None = None  # given, the data is cold and all ranks share this disk
-    steps: int = 40
+    steps: int = 12  # measured. Jobs with deep prefetch queues or very short steps take more
 
 
 JOBS = (
-    Job("digits, fast link", DIGITS, ({LINK: "1Gbit"}, {LINK: "300Mbit"}, {"nodes": 4}), link="unlimited", steps=50),
+    Job(
+        "shape: dense head, fast link",
+        (SHAPES, "dense_head"),
+        ({LINK: "1Gbit"}, {LINK: "500Mbit"}, {LINK: "250Mbit"}, {LINK: "400Mbit", **HALF}),
+        link="unlimited",
+    ),
+    Job(
+        "shape: embedding, 700 Mbit",
+        (SHAPES, "embedding"),
+        ({LINK: "350Mbit"}, {LINK: "2Gbit"}, HALF, {"nodes": 3}),
+        link="700Mbit",
+    ),
+    Job(
+        "shape: even blocks, 1 Gbit",
+        (SHAPES, "even_blocks", "--bucket-mb", "1"),
+        ({LINK: "500Mbit"}, {LINK: "unlimited"}, {"network.bucket_size": "25MiB"}, HALF),
+        link="1Gbit",
+    ),
+    Job("digits, fast link", DIGITS, ({LINK: "1Gbit"}, {LINK: "300Mbit"}, {"nodes": 4}), link="unlimited", steps=20),
     Job(
         "transformer, 500 Mbit",
         TRANSFORMER,
         ({LINK: "1Gbit"}, {LINK: "unlimited"}, HALF, {"nodes": 3}),
         link="500Mbit",
-        steps=30,
     ),
-    Job(
-        "resnet, 300 Mbit",
-        RESNET,
-        ({LINK: "150Mbit"}, {LINK: "2Gbit"}, HALF, {WORKERS: 1}),
-        link="300Mbit",
-        steps=25,
-    ),
-    Job("decoding, one rank", (*DIGITS, "--decode-rounds", "8"), ({WORKERS: 1}, {WORKERS: 3}), ranks=1, steps=60),
+    Job("resnet, 300 Mbit", RESNET, ({LINK: "150Mbit"}, {LINK: "2Gbit"}, HALF, {WORKERS: 1}), link="300Mbit"),
+    Job("decoding, one rank", (*DIGITS, "--decode-rounds", "8"), ({WORKERS: 1}, {WORKERS: 3}), ranks=1, steps=30),
     Job(
         "decoding, 4 workers",
         (*DIGITS, "--decode-rounds", "6", "--workers", "4"),
         ({WORKERS: 0}, {"ranks_per_node": 1}),
+        steps=24,
     ),
     Job(
         "remote store",
         (*DIGITS, "--latency-ms", "5"),
         ({WORKERS: 1}, {WORKERS: 2}, {WORKERS: 4}, {"loader.data": "synthetic"}),
+        steps=24,
     ),
     Job(
         "slow disk",
         RESNET,
         ({"storage.cache": "warm"}, {"storage.cache": "50%"}, {WORKERS: 2}),
         disk_bytes_per_s=12e6,
-        steps=30,
     ),
     Job(
         "slow disk, 200 Mbit",
@@ -73,19 +86,18 @@ JOBS = (
         ({"storage.cache": "warm"}, {LINK: "unlimited"}),
         link="200Mbit",
         disk_bytes_per_s=8e6,
-        steps=25,
     ),
     Job(
         "short epochs",
         (*DIGITS, "--epoch", "6", "--workers", "2"),
         ({"loader.persistent_workers": True}, {WORKERS: 0}, {WORKERS: 4}),
+        steps=18,
     ),
     Job(
         "wide model, remote store, 400 Mbit",
         (*DIGITS, "--latency-ms", "3", "--width", "48"),
         ({LINK: "150Mbit"}, {LINK: "unlimited"}, {WORKERS: 2}, {"network.sync": False}),
         link="400Mbit",
-        steps=25,
     ),
     Job(
         "slow disk, one rank, 2 workers",
@@ -93,7 +105,6 @@ JOBS = (
         ({WORKERS: 0}, {"storage.cache": "warm"}, {"storage.cache": "25%"}),
         ranks=1,
         disk_bytes_per_s=5e6,
-        steps=30,
     ),
 )
 
