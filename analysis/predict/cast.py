@@ -4,7 +4,6 @@ Hosts meet only in collectives, where the slowest counts. So the slowest hosts a
 their ranks takes on the work of the slowest rank of all.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,10 +36,7 @@ class Cast:
 
 
 def recorded_hosts(recording: Recording) -> dict[str, list[int]]:
-    hosts = defaultdict(list)
-    for position, record in enumerate(recording.records):
-        hosts[record.get("host") or ""].append(position)
-    return dict(hosts)
+    return recording.hosts
 
 
 def cast_of(recording: Recording, shape: tuple[int, int] | None, jitter_steps: int, rank_steps: int) -> Cast:

@@ -2,22 +2,25 @@
 
 import numpy as np
 
+from stallscope.schema.calibration import MB, Calibration
 from stallscope.settings.kinds import cache_fraction
 
 from ..attribution.own_time import INPUT_PARTS
 from .cast import Cast
 from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
-from .scenario import Assumptions, Scenario
+from .scenario import Scenario
 
 Series = dict[str, np.ndarray]
-_READ_MS_PER_BYTE = 1e-6  # a guess at the kernel's CPU time for a read that misses the page cache
 _MOST_IN_KERNEL = 0.7  # of a batch's CPU time
 
 
 def changed(
-    recording: Recording, cast: Cast, scenario: Scenario, assumed: Assumptions, outsiders: dict[int, float]
+    recording: Recording, cast: Cast, scenario: Scenario, costs: Calibration, outsiders: dict[int, float]
 ) -> Series:
-    """All fixed waits are joined in `waits`, and host code in `python`."""
+    """The simulated ranks' series under this scenario. Fixed waits are joined in `waits`, and host code in `python`.
+
+    `outsiders` is, by recorded rank, the share of its run-queue delay that other programs caused.
+    """
     without, series = set(scenario.without), dict(cast.series)
     if scenario.settings.get("loader.data") == "synthetic":
         without |= set(INPUT_PARTS)
@@ -26,7 +29,7 @@ def changed(
         reads = (1 - cache_fraction(str(scenario.settings["storage.cache"]))) / max(1 - recording.cached_fraction, 0.01)
     if "read" in series:
         series["read"] = series["read"] * reads
-    series |= _with_reads(series, reads * ("loader_storage" not in without), assumed)
+    series |= _with_reads(series, reads * ("loader_storage" not in without), costs)
     series |= _compute_without(recording, cast, without)
     for name, part in (("fetch_cpu", "preprocess"), ("fetch_blocked", "input_other")):
         if name in series and part in without:
@@ -44,11 +47,11 @@ def changed(
     return series
 
 
-def _with_reads(series: Series, reads: float, assumed: Assumptions) -> Series:
+def _with_reads(series: Series, reads: float, costs: Calibration) -> Series:
     """`reads` is how much the loader reads from storage, over what it did."""
     if "fetch_bytes" not in series or reads == 1:
         return {}
-    in_kernel = series["fetch_bytes"] * _READ_MS_PER_BYTE * assumed.guessed_costs
+    in_kernel = series["fetch_bytes"] / MB * costs.uncached_read_ms_per_mb
     cpu = series["fetch_cpu"] + np.minimum(in_kernel, series["fetch_cpu"] * _MOST_IN_KERNEL) * (reads - 1)
     return {"fetch_cpu": cpu, **{name: series[name] * reads for name in ("fetch_bytes", "fetch_storage")}}
 

@@ -2,12 +2,11 @@
 
 import math
 from collections import defaultdict
-from typing import Any
 
 from stallscope.schema import Value
 from stallscope.settings.kinds import core_numbers
 
-from .cast import Cast, recorded_hosts
+from .cast import Cast
 from .recording import COMPUTE, PYTHON, Recording
 
 UNLIMITED = 1e9
@@ -15,15 +14,15 @@ UNLIMITED = 1e9
 
 def core_pools(recording: Recording, cast: Cast, affinity: Value) -> tuple[list[int], list[float]]:
     """Each rank's pool, and the pools' sizes. Ranks whose sets of cores overlap share one pool."""
-    records, hosts = recording.records, recorded_hosts(recording)
-    machines = {machine["host"]: dict(machine) for machine in recording.trial.machines}
-    groups: dict[Any, list[tuple[int, int, frozenset[int]]]] = defaultdict(list)
+    records, hosts = recording.records, recording.hosts
+    host_cores = {machine["host"]: machine.get("allowed_cores") or 0 for machine in recording.trial.machines}
+    groups: dict[tuple[object, float | None], list[tuple[int, int, frozenset[int]]]] = defaultdict(list)
     scales = {node.machine: node.machine_scale for node in cast.nodes}
     rank = 0
     for node in cast.nodes:
         recorded = [frozenset(records[each].get("cpu", {}).get("affinity", ())) for each in hosts[node.host]]
         as_recorded = node.scale == 1 and node.sources == hosts[node.host] and affinity is None
-        allowed = _allowed(frozenset().union(*recorded), machines.get(node.host, {}), affinity)
+        allowed = _allowed(frozenset().union(*recorded), host_cores.get(node.host, 0), affinity)
         for local, source in enumerate(node.sources):
             cores = recorded[local] if as_recorded else allowed
             if affinity == "split" and (each := len(allowed) // len(node.sources)) and node.scale == 1:
@@ -44,9 +43,9 @@ def core_pools(recording: Recording, cast: Cast, affinity: Value) -> tuple[list[
     return pools, sizes
 
 
-def _allowed(recorded: frozenset[int], machine: dict[str, Any], affinity: Value) -> frozenset[int]:
+def _allowed(recorded: frozenset[int], cores: int, affinity: Value) -> frozenset[int]:
     if affinity in ("all", "split"):
-        return recorded if len(recorded) >= (count := machine.get("allowed_cores") or 0) else frozenset(range(count))
+        return recorded if len(recorded) >= cores else frozenset(range(cores))
     return recorded if affinity is None else frozenset(core_numbers(str(affinity)))
 
 

@@ -55,6 +55,11 @@ class Counter:
             self._clock.wake(thread)
 
 
+def _add_to(counter: Counter) -> Thread:
+    counter.add()
+    yield from ()
+
+
 class Cores:
     """Processor sharing: all runnable threads advance at one speed, of at most a core each."""
 
@@ -64,18 +69,27 @@ class Cores:
         self._updated, self._speed, self._next_end = 0.0, 1.0, -1.0
         self._tasks: list[tuple[float, int, float, Thread]] = []
         self._order = count()
+        self._once_free: list[Counter] = []
 
-    @property
-    def full(self) -> bool:
-        return self._runnable >= self._capacity
+    def wait_for_a_core(self, most: float) -> Asleep:
+        """Wake the running thread once a core is free, or after `most` at the latest."""
+        if self._runnable < self._capacity:
+            return self._clock.sleep(0)
+        self._once_free.append(over := Counter(self._clock))
+        self._clock.wake(_add_to(over), most)
+        return over.reach(1)
+
+    def add_load(self, threads: float) -> None:
+        """More, or fewer, runnable threads that nobody waits for."""
+        self._served += (self._clock.now - self._updated) * self._speed
+        self._runnable = round(self._runnable + threads, 9)
+        self._plan()
 
     def use(self, work: float, threads: float = 1) -> Asleep:
         """Wake the running thread once `threads` threads have each had `work` of CPU time."""
-        clock = self._clock
-        self._served += (clock.now - self._updated) * self._speed
-        heappush(self._tasks, (self._served + work, next(self._order), threads, clock.running))
-        self._runnable += threads
-        self._plan()
+        served = self._served + (self._clock.now - self._updated) * self._speed
+        heappush(self._tasks, (served + work, next(self._order), threads, self._clock.running))
+        self.add_load(threads)
         return _ASLEEP
 
     def _plan(self) -> None:
@@ -96,9 +110,11 @@ class Cores:
         if clock.now == self._next_end:
             self._next_end = -1.0
             self._served, _, threads, clock.running = heappop(self._tasks)
-            self._runnable -= threads
+            self._runnable = round(self._runnable - threads, 9)
             self._plan()
             next(clock.running, None)
+            while self._once_free and self._runnable < self._capacity:
+                self._once_free.pop().add()
         return _ASLEEP
 
 

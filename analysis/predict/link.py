@@ -2,29 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from ..attribution.traffic import _BUS_FACTOR, _bucket_tails
-from .cast import recorded_hosts
+from stallscope.schema.calibration import MB, Calibration
+from stallscope.schema.facts import Model
+from stallscope.units import parse_bandwidth
+
+from ..attribution.traffic import _BUS_FACTOR
 from .recording import COMPUTE, Recording
 
-# Guesses, which a run that is not held back by its link scales to what it measured.
-GLOO_MS_PER_BYTE = 1e-6  # of CPU time, in the kernel's TCP and in summing
-HOP_MS = {"gloo": 0.4, "nccl": 0.01}
-
 _LINK_BOUND = 2  # traffic that takes this many times the backend's own work is held back by the link
-_SMALL_BYTES = 64 * 1024
+_ROUNDING = 1e-4  # of the shares in `gradients_ready`
 
 
 @dataclass(frozen=True)
 class Link:
-    """Arrays are per recorded step."""
+    """Arrays are per recorded step, and times are in milliseconds."""
 
     backend: str
     ranks: int
-    model: dict[str, Any]
+    model: Model
+    costs: Calibration  # with gloo's costs as the run showed them, where it did
     payload_bytes: float  # of one reduction of the gradients
     buckets: list[tuple[float, float]]  # the fraction of backward when it is ready, and its share of the bytes
     reductions: np.ndarray
@@ -34,21 +33,34 @@ class Link:
     blocking_ms: np.ndarray
     blocking_bytes: np.ndarray
     starvation: float  # how much longer than their CPU time the ranks' threads took
+    cap_bits_per_s: float | None  # the run's own `network.bandwidth`
     link_bound: bool = False  # whether a faster link would help
+    latency_bound: bool = False  # the run waited only for small messages, and shows nothing of the cost of a byte
     ms_per_byte: float = 0  # on the wire; 0 where gloo's own work hides it
-    effort: float = 1  # gloo's own work, over the guess; it is measured where the link does not hide it
 
     @property
     def halved(self) -> bool:
-        return 0 < self.model.get("sent_bytes", 0) < self.model.get("gradient_bytes", 0)
+        return 0 < self.model.get("sent_bytes", 0) < self.model["gradient_bytes"]
+
+    def latency_ms(self, ranks: int) -> float:
+        """Of one all-reduce."""
+        return hops(self.backend, ranks) * (self.costs.nccl_hop_ms if self.backend == "nccl" else self.costs.gloo_hop_ms)
+
+    def work_ms(self, sent_bytes: float) -> float:
+        """The CPU time that a rank's backend needs to send this much."""
+        return sent_bytes * self.costs.gloo_ms_per_mb / MB * (self.backend == "gloo")
 
     def slowed(self, factor: float) -> "Link":
+        """The link on which whatever limited the run takes `factor` times as long."""
         if self.ms_per_byte:
             return replace(self, ms_per_byte=self.ms_per_byte * factor)
-        return replace(self, effort=self.effort * factor)
+        hop_ms, ms_per_mb = self.costs.gloo_hop_ms, self.costs.gloo_ms_per_mb
+        ms_per_mb *= 1 if self.latency_bound else factor
+        return replace(self, costs=self.costs._replace(gloo_hop_ms=hop_ms * factor, gloo_ms_per_mb=ms_per_mb))
 
 
 def ring(ranks: int) -> float:
+    """The bytes that each rank sends in an all-reduce, for each byte of payload."""
     return 2 * (ranks - 1) / ranks
 
 
@@ -57,34 +69,30 @@ def hops(backend: str, ranks: int) -> float:
     return min(2 * (ranks - 1), 4 * math.log2(ranks) if backend == "nccl" else math.inf)
 
 
-def link_of(recording: Recording) -> Link:
-    """Its pace is a first estimate, which a replay refines."""
+def link_of(recording: Recording, costs: Calibration, early: bool = False) -> Link:
+    """A first estimate, whose pace a replay refines. `early` is that of `_buckets`."""
     trial, budget, first = recording.trial, recording.budget, recording.records[0]
     rows, count, ranks = budget.collectives, len(budget.lengths), trial.world_size
     on_path = np.flatnonzero(rows.rank == budget.last[rows.step]) if budget.last is not None else np.zeros(0, int)
-    kinds = rows.kinds[rows.kind[on_path]] if len(on_path) else np.zeros(0, str)
-    step, payload, size = rows.step[on_path], rows.payload_bytes[on_path], np.maximum(rows.group_size[on_path], 1)
-    spent = rows.exposed_ms[on_path] - rows.waiting_ms[on_path]
+    codes, step, payload = rows.kind[on_path], rows.step[on_path], rows.payload_bytes[on_path]
+    size, spent = np.maximum(rows.group_size[on_path], 1), rows.exposed_ms[on_path] - rows.waiting_ms[on_path]
     spent = spent * (budget.part_ms("transfer", "comm_runq") * count / max(spent.sum(), 1e-9))
-    sent = payload.astype(float)
-    for kind, factor in _BUS_FACTOR.items():
-        sent[kinds == kind] *= (factor * (size - 1) / size)[kinds == kind]
-    gradients, buffers = kinds == "gradients", kinds == "buffers"
+    factor = np.array([_BUS_FACTOR.get(kind, 0) for kind in rows.kinds], int)[codes]
+    sent = payload * np.where(factor, factor * (size - 1) / size, 1)
+    gradients, buffers = (rows.kinds == "gradients")[codes], (rows.kinds == "buffers")[codes]
     blocking = ~gradients & ~buffers
 
     def per_step(chosen: np.ndarray, values: np.ndarray) -> np.ndarray:
         return np.bincount(step[chosen], values[chosen], count)
 
-    model = max(first.get("models") or [{}], key=lambda each: each.get("gradient_bytes", 0))
-    tails = _bucket_tails(trial) or [(1.0, 1.0)]
+    model = max(trial.models or [Model(gradient_bytes=0)], key=lambda each: each["gradient_bytes"])
     link = Link(
         backend="nccl" if "nccl" in (first.get("backend") or "") or (ranks == 1 and recording.on_gpu) else "gloo",
         ranks=ranks,
         model=model,
-        payload_bytes=float(payload[gradients].mean())
-        if gradients.any()
-        else model.get("gradient_bytes", 0) * (ranks == 1),
-        buckets=[(ready, tail - rest) for (tail, ready), (rest, _) in zip(tails, [*tails[1:], (0, 0)], strict=True)],
+        costs=costs,
+        payload_bytes=float(payload[gradients].mean()) if gradients.any() else model["gradient_bytes"] * (ranks == 1),
+        buckets=_buckets(model, early) if len(trial.models) == 1 else [(1.0, 1.0)],
         reductions=np.bincount(step[gradients], minlength=count) if ranks > 1 else np.ones(count, int),
         gradients_ms=float(spent[gradients].sum()) / count,
         broadcast_ms=per_step(buffers, spent),
@@ -92,40 +100,57 @@ def link_of(recording: Recording) -> Link:
         blocking_ms=per_step(blocking, spent),
         blocking_bytes=per_step(blocking, sent),
         starvation=1 if recording.on_gpu else 1 + recording.mean("runq") / max(recording.mean(*COMPUTE), 1e-9),
+        cap_bits_per_s=parse_bandwidth(trial.settings.get("network.bandwidth", "unlimited")),
     )
     if ranks > 1 and link.payload_bytes:
-        return _paced_by_gradients(link, recording)
-    if (large := blocking & (payload >= _SMALL_BYTES)).any():
-        ms_per_byte = float(spent[large].sum() / max(1, sent[large].sum()))
-        return _judged(link, recording, ms_per_byte, ms_per_byte / GLOO_MS_PER_BYTE)
-    return link
+        timed, stretches = gradients, _gradient_tails(link, recording)
+    elif (timed := blocking & (sent * costs.gloo_ms_per_mb / MB > costs.gloo_hop_ms)).any():
+        stretches = [(float(spent[timed].sum()), float(sent[timed].sum()), int(timed.sum()))]
+    else:
+        return link
+    busy = float(rows.cpu_ms[on_path][timed].sum() / max(rows.exposed_ms[on_path][timed].sum(), 1e-9))
+    return _paced(link, stretches, busy, len(recording.hosts) > 1)
 
 
-def _paced_by_gradients(link: Link, recording: Recording) -> Link:
-    """The wait ends when the last bucket does. That is set by the bucket from which on the link never rests."""
+def _buckets(model: Model, early: bool) -> list[tuple[float, float]]:
+    """Older runs have no point at a bucket's end. It was ready by the next point, or if `early`, at the one before."""
+    if not model.get("gradients_ready") or not model.get("bucket_bytes"):
+        return [(1.0, 1.0)]
+    times, done = np.array([(0, 0), *model["gradients_ready"]], float).T
+    shares = np.array(model["bucket_bytes"]) / sum(model["bucket_bytes"])
+    ends = shares.cumsum()
+    before = np.searchsorted(done, ends + _ROUNDING) - 1
+    exact = np.abs(done - ends[:, None]).argmin(axis=1)
+    at = np.where(np.abs(done[exact] - ends) < _ROUNDING, exact, np.minimum(before + (not early), len(done) - 1))
+    return list(zip(times[at].tolist(), shares.tolist(), strict=True))
+
+
+def _gradient_tails(link: Link, recording: Recording) -> list[tuple[float, float, int]]:
+    """For each bucket: the time from when it was ready to the end of the wait, and the bytes and buckets left."""
     reductions = float(link.reductions.mean())
-    exposed = link.gradients_ms / reductions
     backward = recording.mean("backward") * link.starvation / max(1, reductions, recording.mean("batches"))
-    latency = HOP_MS[link.backend] * hops(link.backend, link.ranks)
-    paces, efforts = [], []
-    for index, (ready, _) in enumerate(link.buckets):
-        shares = [share for _, share in link.buckets[index:]]
-        sent = sum(shares) * link.payload_bytes * ring(link.ranks)
-        took, fixed = exposed + (1 - ready) * backward, latency * len(shares)
-        paces.append(max(took - fixed, took / 2) / max(1, sent))
-        efforts.append(took / (fixed + sent * GLOO_MS_PER_BYTE))
-    return _judged(link, recording, min(paces), min(efforts))
+    left = np.cumsum([share for _, share in link.buckets[::-1]])[::-1] * link.payload_bytes * ring(link.ranks)
+    return [
+        (link.gradients_ms / reductions + (1 - ready) * backward, float(sent), len(left) - index)
+        for index, ((ready, _), sent) in enumerate(zip(link.buckets, left, strict=True))
+    ]
 
 
-def _judged(link: Link, recording: Recording, ms_per_byte: float, effort: float) -> Link:
+def _paced(link: Link, stretches: list[tuple[float, float, int]], busy: float, across_hosts: bool) -> Link:
+    """Each stretch is milliseconds in which some bytes and messages were sent. In the quickest the link never rested.
+
+    `busy` is how many cores gloo's threads used while the rank waited.
+    """
+    latency = link.latency_ms(link.ranks)
+    pace = min(max(took - count * latency, took / 2) / max(1, sent) for took, sent, count in stretches)
     if link.backend == "nccl":
-        return replace(
-            link, ms_per_byte=ms_per_byte, link_bound=len(recorded_hosts(recording)) > 1 or _capped(recording)
-        )
-    if effort > _LINK_BOUND * link.starvation:
-        return replace(link, ms_per_byte=ms_per_byte, link_bound=True)
-    return replace(link, effort=effort)
-
-
-def _capped(recording: Recording) -> bool:
-    return recording.trial.settings.get("network.bandwidth", "unlimited") != "unlimited"
+        return replace(link, ms_per_byte=pace, link_bound=across_hosts or bool(link.cap_bits_per_s))
+    took, sent, count = min(stretches, key=lambda each: each[0] / (each[2] * latency + link.work_ms(each[1])))
+    own, small = count * latency + link.work_ms(sent), count * latency > link.work_ms(sent)
+    turns = small * count * hops("gloo", link.ranks) * link.costs.time_slice_ms  # a small message may have queued
+    at_cap = link.cap_bits_per_s and not small and took < _LINK_BOUND * sent * 8000 / link.cap_bits_per_s
+    if not at_cap and took <= _LINK_BOUND * link.starvation * own + turns:
+        return replace(link, latency_bound=small).slowed(took / own)
+    if busy:
+        link = replace(link, costs=link.costs._replace(gloo_polling_cores=max(0.0, busy - own / took)))
+    return replace(link, ms_per_byte=pace, link_bound=True)

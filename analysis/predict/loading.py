@@ -1,29 +1,24 @@
 """Loader workers: what starting them and moving their batches cost, and the batches that they make."""
 
-from typing import Any
-
 import numpy as np
 
+from stallscope.schema.calibration import MB, Calibration
 from stallscope.schema.tables import NO_BATCH
 
 from ..attribution.grid import NS_PER_MS
 from ..attribution.input_waits import SAMPLER_COLUMNS
 from .recording import Recording
 from .replay import Batch, Workers
-from .scenario import Assumptions, Scenario
+from .scenario import Scenario
 from .storage import DiskFit
 
-# Milliseconds of CPU time, for a run that had no workers. Forking, exiting and copying on write all walk the pages
-# of a process that has imported torch; a batch's tensors travel as file descriptors, each over a new connection.
-_TYPICAL = {"fork": 15.0, "boot": 15.0, "stop": 15.0, "rewarm": 15.0, "send": 1.5, "receive": 1.5}
-_SEND_MS_PER_BYTE = 0.5e-6  # fresh shared memory is faulted in
 _START_COSTS = ("fork", "boot", "boot_wait", "stop", "rewarm")
 _BOOT_QUEUEING = 2  # a start that takes longer than this many times its CPU time is blocked for the rest
 _MOST_ROWS = 20_000
 
 
 def worker_costs(recording: Recording) -> dict[str, float]:
-    """Those that the run measured."""
+    """Those that the run measured, in milliseconds, by the fields of `Workers`."""
     if not recording.workers:
         return {}
     rows = {name: values[:_MOST_ROWS] for name, values in recording.rows.items()}
@@ -37,7 +32,8 @@ def worker_costs(recording: Recording) -> dict[str, float]:
         costs["receive"] = float(own[ready].mean())
     elif (late := real & measured).any():
         moving = np.clip(rows["start_ns"] + rows["wait_ns"] - made - rows["wait_runq_ns"], 0, None)
-        costs["receive"] = min(float(np.median(moving[late])) / NS_PER_MS, _TYPICAL["receive"])
+        most = recording.calibrated.get("batch_receive_ms", Calibration().batch_receive_ms)  # `moving` has the sending
+        costs["receive"] = min(float(np.median(moving[late])) / NS_PER_MS, most)
 
     upkeep = rows.get("upkeep_cpu_ns", own * 0) / NS_PER_MS
     if upkeep[sending := real & measured & ~rows["first"]].any():
@@ -64,21 +60,27 @@ def worker_costs(recording: Recording) -> dict[str, float]:
     return costs
 
 
-def workers_of(recording: Recording, measured: dict[str, float], scenario: Scenario, assumed: Assumptions) -> Workers:
+def workers_of(recording: Recording, measured: dict[str, float], scenario: Scenario, machine: Calibration) -> Workers:
+    """Each rank's workers in this scenario. Costs that are not in `measured` are the machine's."""
     settings, facts = scenario.settings, recording.loader
-
-    def option(name: str) -> Any:
-        return settings.get(f"loader.{name}", facts.get(name))
-
-    if not option("num_workers") or settings.get("loader.data") == "synthetic":
+    number = int(settings.get("loader.num_workers", recording.workers) or 0)
+    prefetch = int(settings.get("loader.prefetch_factor", facts.get("prefetch_factor")) or 2)
+    persistent = bool(settings.get("loader.persistent_workers", facts.get("persistent_workers")))
+    if not number or settings.get("loader.data") == "synthetic":
         return Workers()
-    typical = {**_TYPICAL, "send": _TYPICAL["send"] + recording.batch_bytes * _SEND_MS_PER_BYTE}
-    costs = {name: value * assumed.guessed_costs for name, value in typical.items()} | measured
+    costs = {
+        "fork": machine.worker_fork_ms,
+        "boot": machine.worker_boot_ms,
+        "stop": machine.worker_stop_ms,
+        "rewarm": machine.worker_rewarm_ms,
+        "send": machine.batch_send_ms + recording.batch_bytes / MB * machine.batch_send_ms_per_mb,
+        "receive": machine.batch_receive_ms,
+    } | measured
     if "worker_start" in scenario.without:
         costs |= dict.fromkeys(_START_COSTS, 0)
     if "batch_transfer" in scenario.without:
         costs |= {"send": 0, "receive": 0}
-    return Workers(option("num_workers"), option("prefetch_factor") or 2, bool(option("persistent_workers")), **costs)
+    return Workers(number, prefetch, persistent, **costs)
 
 
 def batches_of(own: dict[str, np.ndarray], disk: DiskFit, share: float, workers: Workers) -> list[Batch]:

@@ -9,10 +9,10 @@ from stallscope.schema import Settings
 
 from ..attribution.budget import Budget
 from ..data.trial import StoredTrial
-from .cast import Cast, cast_of, recorded_hosts
+from .cast import Cast, cast_of
 from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools
-from .link import link_of
+from .link import Link, link_of
 from .loading import batches_of, worker_costs, workers_of
 from .network import collectives
 from .recording import COMPUTE, recording_of
@@ -40,14 +40,15 @@ class Model:
     def __init__(self, trial: StoredTrial, budget: Budget, rank_steps: int = 600) -> None:
         self.recording = recording_of(trial, budget)
         self.recorded_ms = budget.step_ms
-        self.link = link_of(self.recording)
         self.threads = self.recording.records[0].get("cpu", {}).get("threads") or 1
         self._costs = worker_costs(self.recording)
         self._rank_steps = rank_steps
         self._casts: dict[object, Cast] = {}
         self._disks: dict[tuple[str, int], DiskFit] = {}
         self._outsiders: dict[int, float] = {}  # by recorded rank: the share of its run-queue delay that they caused
-        self._replays = {LIKELY: self._fit_outsiders(self._fit_link())}
+        self._links: dict[int, Link] = {}  # by `Assumptions.costs`
+        self._replays = {LIKELY: self._fit_outsiders(self._fit_link(LIKELY))}
+        self.link = self._links[LIKELY.costs]
 
     @property
     def replayed_ms(self) -> float:
@@ -73,7 +74,7 @@ class Model:
 
     def shape(self, settings: Settings) -> tuple[int, int] | None:
         """Nodes and ranks on each, or None where that is as recorded."""
-        hosts = recorded_hosts(self.recording)
+        hosts = self.recording.hosts
         before = len(hosts), max(map(len, hosts.values()))
         after = int(settings.get("nodes") or before[0]), int(settings.get("ranks_per_node") or before[1])
         return None if after == before else after
@@ -90,21 +91,25 @@ class Model:
         return cause not in sources or self.recording.mean(*sources[cause]) > 0
 
     def step_ms(self, scenario: Scenario, assumed: Assumptions = LIKELY) -> float:
-        """What the replay misses of the recorded step is taken to stay, or to shrink with the step."""
+        """The predicted mean step. What the replay misses of the recorded one stays, or shrinks with the step."""
+        if assumed.costs not in self._links:
+            self._replays[assumed] = self._fit_link(assumed).step_ms
         if assumed not in self._replays:
             self._replays[assumed] = self._run(AS_RECORDED, assumed).step_ms
         before, after = self._replays[assumed], self._run(scenario, assumed).step_ms
         return after + (self.recorded_ms - before) * min(1, after / max(before, 1e-9))
 
-    def _fit_link(self) -> Outcome:
+    def _fit_link(self, assumed: Assumptions) -> Outcome:
         """Adjusts the link's pace until the replay waits for gradients as long as the run did."""
-        outcome, wanted, slope = self._run(AS_RECORDED, LIKELY), self.link.gradients_ms, 1.0
+        costs = assumed.calibration(self.recording.calibrated)
+        link = self._links[assumed.costs] = link_of(self.recording, costs, early=assumed.costs < 0)
+        outcome, wanted, slope = self._run(AS_RECORDED, assumed), link.gradients_ms, 1.0
         for _ in range(_LINK_ROUNDS):
             if not wanted or not outcome.gradients_ms or abs(outcome.gradients_ms - wanted) < _CLOSE * self.recorded_ms:
                 break
             factor = float(np.clip((wanted / outcome.gradients_ms) ** (1 / slope), 0.5, 2))
-            self.link, before = self.link.slowed(factor), outcome
-            outcome = self._run(AS_RECORDED, LIKELY)
+            link = self._links[assumed.costs] = link.slowed(factor)
+            before, outcome = outcome, self._run(AS_RECORDED, assumed)
             slope = float(
                 np.clip(np.log(max(outcome.gradients_ms, 1e-9) / before.gradients_ms) / np.log(factor), 0.5, 5)
             )
@@ -147,19 +152,20 @@ class Model:
         """A few steps go ahead of the measured ones, as in a trial, so that the queues start as they did."""
         recording, settings, contended = self.recording, scenario.settings, "runq" not in scenario.without
         order = np.concatenate((np.arange(warmup), np.arange(len(cast.steps))))
-        times = changed(recording, cast, scenario, assumed, self._outsiders)
+        link = self._links[assumed.costs]
+        times = changed(recording, cast, scenario, link.costs, self._outsiders)
         series = {name: values[:, order] for name, values in times.items()}
         if "epochs" in series:
             series["epochs"][:, :warmup] = 0
         if len(cast.steps) == len(recording.budget.lengths):
             series["waits"][:, min(1, warmup - 1)] += self._warmup_excess_ms
-        across_hosts = (self.shape(settings) or (len(recorded_hosts(recording)),))[0] > 1
-        network = collectives(self.link, scenario, assumed, cast.world_size, across_hosts, cast.steps[order])
+        across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
+        network = collectives(link, scenario, assumed, cast.world_size, across_hosts, cast.steps[order])
         reducing = np.array([step.reductions for step in network.traffic])
         series["backward"] = np.maximum(series["backward"] + network.casting_ms * reducing, series["backward"] / 2)
 
         pools, sizes = core_pools(recording, cast, settings.get("cpu.affinity"))
-        workers = workers_of(recording, self._costs, scenario, assumed)
+        workers = workers_of(recording, self._costs, scenario, link.costs)
         disks = [self._disk(node.host, assumed.disk) for node in cast.nodes]
         ranks: list[Rank] = []
         for index, node in enumerate(cast.nodes):
@@ -180,7 +186,7 @@ class Model:
 
     def _disk(self, host: str, outlook: int) -> DiskFit:
         if (host, outlook) not in self._disks:
-            ranks = self.recording.budget.grid.ranks[recorded_hosts(self.recording)[host]].tolist()
+            ranks = self.recording.budget.grid.ranks[self.recording.hosts[host]].tolist()
             self._disks[host, outlook] = fit_disk(self.recording, ranks, outlook)
         return self._disks[host, outlook]
 

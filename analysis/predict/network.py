@@ -6,18 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.schema import Settings
+from stallscope.schema.calibration import MB
 from stallscope.units import parse_bandwidth, parse_size
 
-from .link import GLOO_MS_PER_BYTE, HOP_MS, Link, hops, ring
+from .link import Link, hops, ring
 from .replay import Traffic, Transfer
 from .scenario import Assumptions, Scenario
 
-# Guesses, since no run measures them.
-_HALVING_MS_PER_BYTE = {"gloo": 0.5e-6, "nccl": 0.005e-6}  # casting a byte of gradients down and up again
-_TURN_MS = 3.0  # a time slice of Linux's scheduler: what gloo waits for a busy core at each hop
-_GLOO_POLLING = 0.4  # of a core, for as long as gloo waits for the link
-
-_ETHERNET_PAYLOAD = 1448 / 1514
+_ETHERNET_PAYLOAD = 1448 / 1514  # of a frame, for TCP with timestamps at an MTU of 1500
 _MOST_BUCKETS = 6  # more are simulated in groups
 
 
@@ -31,36 +27,37 @@ class Collectives:
 def collectives(
     link: Link, scenario: Scenario, assumed: Assumptions, ranks: int, across_hosts: bool, steps: np.ndarray
 ) -> Collectives:
-    settings = scenario.settings
+    """The traffic of the recorded `steps` (positions) and the transfer of each bucket, for a job of `ranks` ranks."""
+    settings, costs, gloo = scenario.settings, link.costs, link.backend == "gloo"
     if ranks == 1:
         return Collectives([Traffic()] * len(steps), [], 0)
     ms_per_byte = _pace(link, settings, across_hosts)
     halving = (settings["network.compression"] != "none") - link.halved if "network.compression" in settings else 0
-    casting = halving * link.model.get("gradient_bytes", 0) * _HALVING_MS_PER_BYTE[link.backend] * assumed.guessed_costs
+    cast_ms_per_mb = costs.cpu_cast_ms_per_mb if gloo else costs.gpu_cast_ms_per_mb
+    casting = halving * link.model["gradient_bytes"] / MB * cast_ms_per_mb
     before = max(2, link.ranks)
     more_hops = hops(link.backend, ranks) / hops(link.backend, before)
-    more_hops = max(1 + (more_hops - 1) * assumed.guessed_costs, min(more_hops, 1))
-    costs = "transfer" not in scenario.without
-
-    effort = assumed.guessed_costs if link.ms_per_byte or link.ranks == 1 else link.effort
+    more_hops = max(1 + (more_hops - 1) * assumed.guess_factor, min(more_hops, 1))
+    charged = "transfer" not in scenario.without
     if "comm_runq" in scenario.without and not link.ms_per_byte:
-        effort /= link.starvation
-    latency = HOP_MS[link.backend] * hops(link.backend, before) * more_hops * effort
+        link = link.slowed(1 / link.starvation)
 
     def transfer(payload: float, count: int) -> Transfer:
-        wire = payload * ring(ranks) * ms_per_byte
-        own_work = count * latency + payload * ring(ranks) * GLOO_MS_PER_BYTE * effort
-        cpu = own_work + wire * min(1, _GLOO_POLLING * assumed.guessed_costs) if link.backend == "gloo" else 0
-        queueing = count * hops(link.backend, ranks) * _TURN_MS * assumed.guessed_costs * bool(cpu and wire)
-        return Transfer((wire + count * latency) * costs, min(cpu, max(own_work, wire)) * costs, queueing * costs)
+        sent, latency = payload * ring(ranks), count * link.latency_ms(before) * more_hops
+        wire, cpu = latency + sent * ms_per_byte, latency + link.work_ms(sent)
+        if not charged or not gloo:
+            return Transfer(wire * charged, 0)
+        idle = max(0.0, wire - cpu)  # gloo waits for the link
+        queueing = min(idle, count * hops("gloo", ranks) * costs.time_slice_ms)
+        return Transfer(wire, cpu, queueing, min(1, costs.gloo_polling_cores) * idle / max(wire, 1e-9))
 
     def repriced(spent: np.ndarray, sent: np.ndarray, bytes_growth: float, hops_growth: float) -> list[float]:
         """Blocking collectives are replayed as they were, but for what the change does to them."""
-        own_pace = GLOO_MS_PER_BYTE * link.effort * (link.backend == "gloo")
+        own_pace = link.work_ms(1)
         was, now = max(link.ms_per_byte, own_pace), max(ms_per_byte, own_pace) * bytes_growth
         by_bytes = np.minimum(spent, sent * was)
         after = by_bytes * now / was if 0 < now <= was else by_bytes * (now > 0) + sent * max(now - was, 0)
-        return (costs * ((spent - by_bytes) * hops_growth + after))[steps].tolist()
+        return (charged * ((spent - by_bytes) * hops_growth + after))[steps].tolist()
 
     broadcasts = repriced(link.broadcast_ms, link.broadcast_bytes, 1, math.log2(ranks) / math.log2(before))
     blocking = repriced(link.blocking_ms, link.blocking_bytes, ring(ranks) / ring(before), more_hops)
@@ -77,11 +74,17 @@ def collectives(
 
 
 def _pace(link: Link, settings: Settings, across_hosts: bool) -> float:
+    """Milliseconds for each byte on the wire. A link that is faster than the run's own cap never has a slower pace."""
     if "network.bandwidth" not in settings:
         return link.ms_per_byte
     bits_per_s = parse_bandwidth(settings["network.bandwidth"])
     asked = 8000 / bits_per_s / (_ETHERNET_PAYLOAD if across_hosts else 1) if bits_per_s else 0
-    return asked if link.link_bound else max(asked, link.ms_per_byte)
+    if not link.link_bound:
+        return max(asked, link.ms_per_byte)
+    if not link.cap_bits_per_s or not bits_per_s:
+        return asked
+    pick = min if bits_per_s > link.cap_bits_per_s else max
+    return link.ms_per_byte if bits_per_s == link.cap_bits_per_s else pick(asked, link.ms_per_byte)
 
 
 def _buckets(link: Link, settings: Settings) -> list[tuple[float, float]]:

@@ -1,11 +1,14 @@
 """What a trial's steps asked of the hardware, without the waiting that the model must find for itself."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from stallscope.schema.calibration import measured_costs
+from stallscope.schema.facts import Loader
+from stallscope.schema.records import RankRecord
 from stallscope.schema.tables import NO_BATCH
 from stallscope.settings.kinds import cache_fraction
 
@@ -32,15 +35,28 @@ class Recording:
     trial: StoredTrial
     budget: Budget
     series: dict[str, np.ndarray]
-    loader: dict[str, Any]  # its facts; empty where the run has none
+    loader: Loader  # its facts; empty where the run has none
     rows: Columns  # its rows of the batches table, warm-up included
     on_gpu: bool
     first_batch_ms: float = 0  # what a new worker's first batch takes beyond the others. It is not in `series`
     rewarm_ms: float = 0  # nor is the compute that a step takes beyond the others when it has forked workers
 
     @cached_property
-    def records(self) -> list[dict[str, Any]]:
-        return [dict(self.trial.ranks.get(rank, {})) for rank in self.budget.grid.ranks.tolist()]
+    def records(self) -> list[RankRecord]:
+        return [self.trial.ranks.get(rank, {}) for rank in self.budget.grid.ranks.tolist()]
+
+    @cached_property
+    def hosts(self) -> dict[str, list[int]]:
+        """The positions of each host's ranks."""
+        hosts = defaultdict(list)
+        for position, record in enumerate(self.records):
+            hosts[record.get("host") or ""].append(position)
+        return dict(hosts)
+
+    @cached_property
+    def calibrated(self) -> dict[str, float]:
+        """The costs that `doctor` had measured on the run's hosts, by the fields of `Calibration`."""
+        return measured_costs([found for machine in self.trial.machines if (found := machine.get("calibration"))])
 
     @property
     def workers(self) -> int:
@@ -59,10 +75,12 @@ class Recording:
         return cache_fraction(str(self.trial.settings.get("storage.cache") or "cold"))
 
     def mean(self, *names: str) -> float:
+        """The sum of these series' means, for one rank and step."""
         return sum(float(self.series[name].mean()) for name in names if name in self.series)
 
 
 def recording_of(trial: StoredTrial, budget: Budget) -> Recording:
+    """Split a trial's steps into the series that the model replays."""
     recorded, nothing = budget.recorded, np.zeros(budget.grid.shape, np.float32)
     series = {name: recorded.get(name, nothing) for name in (*COMPUTE, *PYTHON, "runq")}
     series["sampler"] = budget.own.get("sampler", nothing)
@@ -94,7 +112,7 @@ def _take_excess(series: dict[str, np.ndarray], name: str, events: np.ndarray) -
     return float(excess / events[marked].mean())
 
 
-def _main_loader(trial: StoredTrial, budget: Budget) -> tuple[dict[str, Any], Columns, float]:
+def _main_loader(trial: StoredTrial, budget: Budget) -> tuple[Loader, Columns, float]:
     """Its facts, its rows, and its share of the waiting."""
     batches = budget.batches
     measured = (
@@ -122,7 +140,7 @@ def real_batches(rows: Columns) -> np.ndarray:
 
 
 def _loader_series(
-    budget: Budget, rows: Columns, loader: dict[str, Any], share: float, on_gpu: bool
+    budget: Budget, rows: Columns, loader: Loader, share: float, on_gpu: bool
 ) -> dict[str, np.ndarray]:
     grid, real = budget.grid, real_batches(rows)
     everywhere = grid.cells(rows)

@@ -21,7 +21,8 @@ class Transfer(NamedTuple):
 
     wire: float
     cpu: float
-    queueing: float = 0  # more time on the wire where its threads find no core free
+    queueing: float = 0  # the longest that it is held up while its threads find no core free
+    polling: float = 0  # cores that each rank keeps busy during the time on the wire
 
 
 class Step(NamedTuple):
@@ -84,6 +85,7 @@ class Replayed(NamedTuple):
 
 
 def replay(pipeline: Pipeline) -> Replayed:
+    """Simulate every step of the pipeline. All times in this module are in milliseconds."""
     clock = Clock()
     spinning = [rank.cores for rank in pipeline.ranks if not rank.threads]  # a host thread that feeds a GPU never rests
     cores = [Cores(clock, size, spinning.count(index)) for index, size in enumerate(pipeline.cores)]
@@ -122,17 +124,25 @@ class _Link:
 
     def carry(self) -> Thread:
         clock, moved, asked = self._clock, Counter(self._clock), 0
-        for index, (wire, cpu, queueing) in enumerate(self._transfers):
+        for index, (wire, cpu, queueing, polling) in enumerate(self._transfers):
             yield self._complete.reach(index + 1)
             if queueing:
                 yield clock.sleep(0)  # the rank that came last goes on with its work
-                wire += queueing * any(cores.full for cores, _ in self._cores)
+                latest = clock.now + queueing
+                for cores, _ in self._cores:
+                    yield cores.wait_for_a_core(max(0.0, latest - clock.now))
             for cores, ranks in self._cores if cpu else ():
                 clock.wake(self._move(cores, cpu, ranks, moved))
                 asked += 1
+            self._poll(polling)
             yield clock.sleep(wire)
+            self._poll(-polling)
             yield moved.reach(asked)
             self.done.add()
+
+    def _poll(self, threads: float) -> None:
+        for cores, ranks in self._cores if threads else ():
+            cores.add_load(threads * ranks)
 
     @staticmethod
     def _move(cores: Cores, cpu: float, ranks: int, moved: Counter) -> Thread:

@@ -18,6 +18,7 @@ import pandas as pd
 from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.predict import predict_run
+from stallscope.orchestrator.doctor.node import calibrate
 from stallscope.settings import as_text
 
 from .jobs import JOBS, Job, run, unavailable
@@ -93,7 +94,8 @@ def main() -> int:
     folders = [(job, options.out.resolve() / re.sub(r"\W+", "-", job.name)) for job in chosen]
     due = [(job, at) for job, at in folders if not options.rescore and (options.fresh or not (at / "done").exists())]
     print(f"recording {len(due)} of {len(folders)} jobs in {options.out}", file=sys.stderr)
-    #CAL
+    if due and (error := calibrate(60).get("error")):  # as `doctor` does, and from none of these jobs
+        sys.exit(f"no calibration: {error}")
     for job, folder in due:
         if reason := unavailable(job):
             print(f"skipped {job.name}: {reason}", file=sys.stderr)

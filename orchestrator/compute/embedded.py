@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 from stallscope.errors import StallscopeError
+from stallscope.host.calibration import cache_home
 
 from ..node.environment import absolute_python_path
 
@@ -111,7 +112,7 @@ def _without_ray(env: Mapping[str, str]) -> dict[str, str]:
 @contextmanager
 def _head(folder: Path, shared: dict[str, str]) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for the head's address."""
-    private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+    private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "XDG_CACHE_HOME": str(cache_home())}
     env = absolute_python_path(_without_ray(os.environ), os.getcwd()) | shared | OUT_OF_THE_WAY | private_home
     read_end, write_end = os.pipe()
     with open(read_end) as replies, (folder / "head.log").open("w+", errors="replace") as log:

@@ -10,12 +10,16 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import stallscope
 from stallscope.host import machine
+from stallscope.host.calibration import calibration_file
+from stallscope.schema.calibration import CalibrationRecord
+from stallscope.store.files import write_json
 
 from ..node.environment import interface_of
 
@@ -23,12 +27,15 @@ _PROBES = Path(__file__).parents[2] / "workloads" / "hardware"
 _GPU_PROBES = ("copy_bandwidth", "cuda_context")
 _GPU_PROBES_S = 20
 _DISK_PROBE_S = 12
+_ALL_PROBES_S = 36
+_MOST_BUSY = 0.1  # of the cores' time, taken by other programs
 
 
 def examine(address: str, path: str | None) -> dict[str, Any]:
     shm, memory = machine.shm_bytes(), machine.meminfo()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     gpus, driver = _gpus()
+    deadline = time.monotonic() + _ALL_PROBES_S
     return {
         **machine.describe(),
         "address": address,
@@ -42,7 +49,24 @@ def examine(address: str, path: str | None) -> dict[str, Any]:
         "gpus": gpus,
         "disk": _disk(path or tempfile.gettempdir()),
         "gpu_probes": _gpu_probes() if gpus else None,
+        "calibration": calibrate(max(1, deadline - time.monotonic())),
     }
+
+
+def calibrate(limit_s: float) -> dict[str, Any]:
+    """Measure this machine's costs, and keep them for later trials. Returns a `CalibrationRecord`, or `error`."""
+    results, missing = _probe("calibration", limit_s)
+    if not results:
+        return missing
+    if (busy := results[0]["busy_share"]) > _MOST_BUSY:
+        return {"error": f"other programs took {busy:.0%} of the cores' time. Run doctor when the node is idle"}
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    record = CalibrationRecord(source=f"doctor {stallscope.__version__}", measured_at=now, costs=results[0]["costs"])
+    try:
+        write_json(calibration_file(machine.describe()), record)
+    except OSError as error:
+        return {"error": f"it cannot be kept: {error}. Set XDG_CACHE_HOME to a folder that may be written"}
+    return dict(record)
 
 
 def free_ports(count: int) -> list[int]:

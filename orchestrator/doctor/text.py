@@ -36,6 +36,14 @@ def _node(node: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "GPUs", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "none"
     yield from _gpu_probes(node["gpu_probes"] or {})
     yield "disk", _disk(node["disk"])
+    if calibration := node.get("calibration"):  # a node with an earlier version has none
+        yield "calibration", _calibration(calibration)
+
+
+def _calibration(calibration: dict[str, Any]) -> str:
+    if "error" in calibration:
+        return f"not measured: {calibration['error']}"
+    return f"{len(calibration['costs'])} costs of gloo, loader workers and the kernel, kept for predictions from later runs"
 
 
 def _gpu_probes(probes: dict[str, Any]) -> Iterator[tuple[str, str]]:

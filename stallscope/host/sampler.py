@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from stallscope.host import machine
+from stallscope.host.calibration import stored_calibration
 from stallscope.store.files import write_json
 from stallscope.store.layout import TrialFolder
 
@@ -99,7 +100,8 @@ class NodeSampler:
         rows = [(host, *row) for row in self._rows if row[1:3] in used]
         names = ("host", "time_ns", "metric", "name", "value")
         write_table(trial.samples(host), "samples", dict(zip(names, zip(*rows, strict=True), strict=False)))
-        write_json(trial.machine(host), machine.describe())
+        facts = machine.describe()
+        write_json(trial.machine(host), {**facts, "calibration": stored_calibration(facts)})
 
     def _run(self) -> None:
         cost_s = self._take(_node_readings())

@@ -34,6 +34,7 @@ class Job:
     epoch: int = 10**6
     loader: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
+    calibration: dict | None = None  # costs that doctor measured
     jitter: tuple = (0,)  # more forward, by step
 
     @property
@@ -50,6 +51,9 @@ def write(path, job):
 
 def write_trial(trial, job, config="c00", repeat=0):
     write_json(trial.record, {"id": trial.path.name, "config": config, "repeat": repeat, "ranks": job.ranks})
+    if job.calibration:
+        record = {"source": "doctor", "measured_at": "2026-01-01T00:00:00+00:00", "costs": job.calibration}
+        write_json(trial.machine("node-0"), {"host": "node-0", "calibration": record})
     for rank in range(job.ranks):
         for name, rows in _tables(job, rank).items():
             columns = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}

@@ -86,7 +86,7 @@ def test_a_limit_on_reads_is_named_only_where_the_ranks_reach_it(run):
         assert "cgroup" not in storage_finding(far_above_or_on_another_disk)["summary"]
 
 
-@pytest.mark.parametrize(("cores", "ready", "end"), [(3, 0.5, 55), (2, 0.5, 61), (2, 1, 60)])
+@pytest.mark.parametrize(("cores", "ready", "end"), [(3, 0.5, 55), (2, 0.2, 58), (2, 0.5, 60), (2, 1, 60)])
 def test_a_transfer_waits_for_its_turn_only_where_no_core_is_free(cores, ready, end):
     rank = Rank(0, 0, 1, Workers(), [Step(0, 0, 0, forward=0, backward=10, optimizer=0, python=0)], [])
     pipeline = Pipeline([rank, rank], [cores], [0], [Traffic(1)], [(ready, Transfer(wire=50, cpu=0, queueing=6))])

@@ -1,11 +1,10 @@
 """When DDP's buckets are ready."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
+from benchmarks.launch import run_job
 from stallscope.tracer.probes.readiness import ready_points
 
 # The head's gradient is ready first, the slow layer then sleeps, and the small stem comes last.
@@ -15,7 +14,7 @@ from torch import nn
 
 class Slow(nn.Module):
     def forward(self, value):
-        value.register_hook(lambda gradient: time.sleep(0.15))
+        value.register_hook(lambda gradient: time.sleep(0.05))
         return value
 
 dist.init_process_group("gloo")
@@ -47,16 +46,7 @@ def test_a_bucket_waits_for_those_before_it():
 
 def test_a_large_gradient_that_is_ready_early_is_recorded_so(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [*launcher, "-m", "stallscope", "trace", "--out", "run", "train.py"]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=200, capture_output=True)
+    assert run_job(tmp_path / "train.py", [], tmp_path / "run", steps=1, warmup=4) == [0, 0]
     rebuilt, as_declared = json.loads(next(tmp_path.glob("run/trials/*/ranks/rank-00000.json")).read_text())["models"]
     for model in (rebuilt, as_declared):
         head_at, head_share = next(point for point in model["gradients_ready"] if point[1] > 0.5)

@@ -1,0 +1,72 @@
+"""Predictions for other links."""
+
+import random
+from itertools import pairwise
+
+import pytest
+from pytest import approx
+
+from stallscope.analysis.attribution.budget import budget_of
+from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.predict import predict_run
+from stallscope.analysis.predict.model import Model
+from stallscope.analysis.predict.scenario import Scenario
+from tests.support.made_up import Job, write
+
+LINK = "network.bandwidth"
+RATES = [f"{round(20 * 1.5**power)}Mbit" for power in range(22)] + ["unlimited"]
+# The head is 98% of 10 MB. It is ready after 2 of the 20 ms of backward.
+DENSE_HEAD = {"bucket_bytes": [9_800_000, 200_000], "gradients_ready": [[0.1, 0.98], [1, 1]]}
+
+
+def model_of(path, job, **settings):
+    (trial,) = load_run(write(path, job)).trials
+    trial.settings = settings
+    return Model(trial, budget_of(trial), 24)
+
+
+def any_job(draw):
+    sizes = [draw.choice((10_000, 300_000, 5_000_000)) for _ in range(draw.randint(1, 8))]
+    times = sorted(draw.random() for _ in sizes)
+    ready = [[time, sum(sizes[: index + 1]) / sum(sizes)] for index, time in enumerate(times)]
+    return Job(
+        hosts=2,
+        per_host=draw.choice((1, 2)),
+        cores=draw.choice((1, 2, 16)),
+        steps=8,
+        gpu=draw.random() < 0.3,
+        decode=draw.choice((0, 20)),
+        transfer=draw.choice((0.5, 5, 200)),
+        gradient_bytes=sum(sizes),
+        model={"bucket_bytes": sizes, "gradients_ready": ready},
+    )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_faster_link_never_predicts_a_slower_step(tmp_path, seed):
+    draw = random.Random(seed)
+    model = model_of(tmp_path / "run", any_job(draw))
+    others = draw.choice(({}, {"nodes": 4}, {"loader.num_workers": 2}, {"network.compression": "fp16"}))
+    steps = [model.step_ms(Scenario({LINK: rate, **others})) for rate in RATES]
+    assert all(faster <= slower * 1.001 for slower, faster in pairwise(steps)), steps
+    assert steps[-1] <= model.step_ms(Scenario(others)) * 1.001
+
+
+@pytest.mark.parametrize("transfer", [70, 100])
+def test_a_change_from_the_runs_own_cap_goes_the_right_way(tmp_path, transfer):
+    """The link carried a little more, or a little less, than the cap."""
+    model = model_of(tmp_path / "run", Job(hosts=2, gpu=True, steps=8, transfer=transfer), **{LINK: "10Gbit"})
+    slower, same, faster = (model.step_ms(Scenario({LINK: f"{rate}Gbit"})) for rate in (9.5, 10, 10.5))
+    assert slower >= same >= faster and same == approx(30 + transfer)
+
+
+def test_a_head_that_is_ready_early_hides_a_slower_link(tmp_path):
+    job = Job(hosts=2, gpu=True, transfer=0.04, gradient_bytes=10_000_000, model=DENSE_HEAD)
+    assert predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"})["step_ms"] == approx(12 + 40 * 1514 / 1448, 0.005)
+
+
+def test_the_interval_of_an_older_run_covers_a_bucket_that_was_ready_earlier_than_it_shows(tmp_path):
+    older = DENSE_HEAD | {"gradients_ready": [[0.08, 0.005], [0.98, 0.9999], [1, 1]]}
+    job = Job(hosts=2, gpu=True, transfer=0.04, gradient_bytes=10_000_000, model=older)
+    prediction = predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"})
+    assert prediction["low_ms"] < 12 + 40 * 1514 / 1448 < prediction["step_ms"]
