@@ -6,7 +6,7 @@ from stallscope.schema.calibration import MB, Calibration
 from stallscope.settings.kinds import cache_fraction
 
 from ..attribution.own_time import INPUT_PARTS
-from .cast import Cast
+from .sampling import Cast
 from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
 from .scenario import Scenario
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from stallscope.schema import Value
 from stallscope.settings.kinds import core_numbers
 
-from .cast import Cast
+from .sampling import Cast
 from .recording import COMPUTE, PYTHON, Recording
 
 UNLIMITED = 1e9

@@ -9,7 +9,7 @@ from stallscope.schema import Settings
 
 from ..attribution.budget import Budget
 from ..data.trial import StoredTrial
-from .cast import Cast, cast_of
+from .sampling import Cast, cast_of
 from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools
 from .link import Link, link_of

@@ -11,7 +11,7 @@ from stallscope.units import parse_bandwidth
 
 from .. import wording
 from ..attribution.budget import parts_of
-from .cast import recorded_hosts, stays_on_one_machine
+from .sampling import recorded_hosts, stays_on_one_machine
 from .model import Model
 from .scenario import Scenario
 

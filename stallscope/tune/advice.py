@@ -9,7 +9,7 @@ from stallscope.schema import Settings
 from stallscope.schema.prediction import HardwareAdvice
 
 from .ideas import WORKERS
-from .standing import Standing
+from .measured import Standing
 
 _NOTABLE = 0.05  # of the step
 _HARDWARE = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stallscope.analysis.predict.scenario import HOPEFUL
 from stallscope.schema import Settings
 
-from .standing import Standing
+from .measured import Standing
 
 WORKERS, PREFETCH, PERSISTENT = "loader.num_workers", "loader.prefetch_factor", "loader.persistent_workers"
 WORTHWHILE = 0.03  # of the step

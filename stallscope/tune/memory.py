@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stallscope.schema import Settings
 
-from .standing import Standing
+from .measured import Standing
 from .trials import Limits
 
 _USABLE = 0.9  # of a node's memory

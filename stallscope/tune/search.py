@@ -15,7 +15,7 @@ from stallscope.settings.combine import WORKER_KEYS
 
 from . import memory
 from .ideas import WORKERS, WORTHWHILE, Idea, best_idea
-from .standing import Standing
+from .measured import Standing
 from .trials import Result, Trials
 
 FEWEST_REPEATS = 2
