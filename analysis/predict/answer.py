@@ -20,8 +20,8 @@ from ..attribution.verdict import VERDICT_SHARE
 from ..comparison import statistics
 from ..data.trial import Run, StoredTrial, load_run
 from . import question
-from .model import MOST_REPLAY_ERROR, Model
-from .scenario import GLOOMY, HOPEFUL, Scenario
+from .model import MOST_REPLAY_ERROR, StepModel
+from .scenario import OPTIMISTIC, PESSIMISTIC, Scenario
 
 _MOST_REPEATS = 3  # that are replayed
 _DRIFT = 0.05  # of a machine between two runs, where there are no repeats to show it
@@ -45,7 +45,7 @@ def predict_run(
     run = load_run(Path(path))
     config, repeats = _repeats(run, config)
     middle = max(0, (len(repeats) - _MOST_REPEATS) // 2)
-    models = [Model(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
+    models = [StepModel(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
     trusted = [model for model in models if not model.doubt] or models
     question.check_evidence(trusted[0], scenario.settings, causes)
     return _answer(config, causes, trusted, scenario, [budget.step_ms for _, budget in repeats])
@@ -68,7 +68,7 @@ def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[StoredTrial,
 
 
 def _answer(
-    config: str, without: list[str], models: Sequence[Model], scenario: Scenario, recorded: Sequence[float]
+    config: str, without: list[str], models: Sequence[StepModel], scenario: Scenario, recorded: Sequence[float]
 ) -> Prediction:
     """`models` are of repeats of one config, and `recorded` are the steps of all its repeats."""
     model, recorded_ms = models[len(models) // 2], fmean(recorded)
@@ -103,20 +103,26 @@ def _answer(
         f"The step would take {wording.ms(step_ms)} ({wording.ms(low)} to {wording.ms(high)}), against "
         f"{wording.ms(recorded_ms)} as recorded. The next bottleneck is {following.cause}: {MEANING[following.cause]}."
     )
+    if found.ranks != model.link.ranks:  # the step alone misleads: it grows while the job gets faster
+        found.throughput_ratio = found.ranks / model.link.ranks * recorded_ms / max(step_ms, 1e-9)
+        found.summary = (
+            f"{wording.counted(found.ranks, 'rank')} would train {found.throughput_ratio:.2f} times as many samples "
+            f"a second as the recorded {model.link.ranks}. {found.summary}"
+        )
     return found
 
 
-def _samples_per_s(model: Model, ranks: int, step_ms: float) -> float | None:
+def _samples_per_s(model: StepModel, ranks: int, step_ms: float) -> float | None:
     samples = model.recording.budget.recorded.get("samples")
     return float(samples.mean()) * ranks / step_ms * 1000 if samples is not None and samples.any() and step_ms else None
 
 
 def _interval(
-    model: Model, scenario: Scenario, likely: float, step_ms: float, recorded: Sequence[float]
+    model: StepModel, scenario: Scenario, likely: float, step_ms: float, recorded: Sequence[float]
 ) -> tuple[float, float]:
     """Independent doubts are added in squares: noise, the replay's error, the size of the change, and the guesses."""
     recorded_ms = fmean(recorded)
-    guessed = [model.step_ms(scenario, assumed) - likely for assumed in (HOPEFUL, GLOOMY)]
+    guessed = [model.step_ms(scenario, assumed) - likely for assumed in (OPTIMISTIC, PESSIMISTIC)]
     doubts = (
         _noise(model.recording.budget.lengths, recorded) * step_ms,
         model.replay_error * min(step_ms, recorded_ms),
@@ -130,7 +136,7 @@ def _interval(
 
 
 def _noise(lengths: np.ndarray, recorded: Sequence[float]) -> float:
-    """As a share of the step. Two repeats say too little, and so the blocks of one trial's steps speak for them."""
+    """As a share of the step. With under 3 repeats, it is estimated from blocks of steps within a trial."""
     values = (
         recorded
         if len(recorded) > 2
@@ -141,7 +147,7 @@ def _noise(lengths: np.ndarray, recorded: Sequence[float]) -> float:
     return math.hypot(min(share, 0.5), _DRIFT / math.sqrt(len(recorded)))
 
 
-def _costs(model: Model, scenario: Scenario) -> Iterator[tuple[str, float]]:
+def _costs(model: StepModel, scenario: Scenario) -> Iterator[tuple[str, float]]:
     """What each cause adds to compute when it is alone, so that two that hide each other both show."""
     causes = [cause for cause in CAUSES if cause not in ("compute", "unexplained")]
 
@@ -157,7 +163,7 @@ def _costs(model: Model, scenario: Scenario) -> Iterator[tuple[str, float]]:
             yield cause, keeping(*causes) - keeping(*others) if cause == "cpu_contention" else keeping(cause) - bare
 
 
-def next_bottleneck(model: Model, scenario: Scenario) -> Bottleneck:
+def next_bottleneck(model: StepModel, scenario: Scenario) -> Bottleneck:
     """By the rule of the verdict: the largest cause if it takes 15% of the step, or else compute."""
     costs = dict(_costs(model, scenario))
     compute = costs.pop("compute")

@@ -6,8 +6,8 @@ from stallscope.schema.calibration import MB, Calibration
 from stallscope.settings.kinds import cache_fraction
 
 from ..attribution.own_time import INPUT_PARTS
-from .sampling import Cast
 from .recording import COMPUTE, INPUT, PYTHON, WAITS, Recording
+from .sampling import Sample
 from .scenario import Scenario
 
 Series = dict[str, np.ndarray]
@@ -15,13 +15,13 @@ _MOST_IN_KERNEL = 0.7  # of a batch's CPU time
 
 
 def changed(
-    recording: Recording, cast: Cast, scenario: Scenario, costs: Calibration, outsiders: dict[int, float]
+    recording: Recording, sample: Sample, scenario: Scenario, costs: Calibration, outsiders: dict[int, float]
 ) -> Series:
     """The simulated ranks' series under this scenario. Fixed waits are joined in `waits`, and host code in `python`.
 
     `outsiders` is, by recorded rank, the share of its run-queue delay that other programs caused.
     """
-    without, series = set(scenario.without), dict(cast.series)
+    without, series = set(scenario.without), dict(sample.series)
     if scenario.settings.get("loader.data") == "synthetic":
         without |= set(INPUT_PARTS)
     reads = 1.0
@@ -30,7 +30,7 @@ def changed(
     if "read" in series:
         series["read"] = series["read"] * reads
     series |= _with_reads(series, reads * ("loader_storage" not in without), costs)
-    series |= _compute_without(recording, cast, without)
+    series |= _compute_without(recording, sample, without)
     for name, part in (("fetch_cpu", "preprocess"), ("fetch_blocked", "input_other")):
         if name in series and part in without:
             series[name] = series[name] * 0
@@ -39,8 +39,8 @@ def changed(
     series["waits"] = sum((series[part] for part in waits if part in series and part not in without), nothing)
     series["python"] = sum((series[part] for part in PYTHON if part not in without), nothing)
     if outsiders and "runq" not in without:
-        shares = [[outsiders.get(source, 0)] for node in cast.nodes for source in node.sources]
-        waited, worked = starvation(cast.series, recording.on_gpu)
+        shares = [[outsiders.get(source, 0)] for node in sample.nodes for source in node.sources]
+        waited, worked = starvation(sample.series, recording.on_gpu)
         slowdown = 1 + np.array(shares) * waited / np.maximum(worked, 1e-9)
         slowed = ("fetch_cpu", *(() if recording.on_gpu else (*COMPUTE, "python")))
         series |= {name: series[name] * slowdown for name in slowed if name in series}
@@ -56,14 +56,14 @@ def _with_reads(series: Series, reads: float, costs: Calibration) -> Series:
     return {"fetch_cpu": cpu, **{name: series[name] * reads for name in ("fetch_bytes", "fetch_storage")}}
 
 
-def _compute_without(recording: Recording, cast: Cast, without: set[str]) -> Series:
+def _compute_without(recording: Recording, sample: Sample, without: set[str]) -> Series:
     if without.isdisjoint(("compute", "straggler")):
         return {}
-    recorded = np.sum([recording.series[name][:, cast.steps] for name in COMPUTE], axis=0)
-    own = np.maximum(sum(cast.series[name] for name in COMPUTE), 1e-9)
+    recorded = np.sum([recording.series[name][:, sample.steps] for name in COMPUTE], axis=0)
+    own = np.maximum(sum(sample.series[name] for name in COMPUTE), 1e-9)
     peers = np.minimum(np.quantile(recorded, 0.5, axis=0, method="lower") / own, 1)
     kept = peers * ("compute" not in without) + (1 - peers) * ("straggler" not in without)
-    return {name: cast.series[name] * kept for name in COMPUTE}
+    return {name: sample.series[name] * kept for name in COMPUTE}
 
 
 def starvation(series: dict[str, np.ndarray], on_gpu: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -6,20 +6,20 @@ from collections import defaultdict
 from stallscope.schema import Value
 from stallscope.settings.kinds import core_numbers
 
-from .sampling import Cast
 from .recording import COMPUTE, PYTHON, Recording
+from .sampling import Sample
 
 UNLIMITED = 1e9
 
 
-def core_pools(recording: Recording, cast: Cast, affinity: Value) -> tuple[list[int], list[float]]:
+def core_pools(recording: Recording, sample: Sample, affinity: Value) -> tuple[list[int], list[float]]:
     """Each rank's pool, and the pools' sizes. Ranks whose sets of cores overlap share one pool."""
     records, hosts = recording.records, recording.hosts
     host_cores = {machine["host"]: machine.get("allowed_cores") or 0 for machine in recording.trial.machines}
     groups: dict[tuple[object, float | None], list[tuple[int, int, frozenset[int]]]] = defaultdict(list)
-    scales = {node.machine: node.machine_scale for node in cast.nodes}
+    scales = {node.machine: node.machine_scale for node in sample.nodes}
     rank = 0
-    for node in cast.nodes:
+    for node in sample.nodes:
         recorded = [frozenset(records[each].get("cpu", {}).get("affinity", ())) for each in hosts[node.host]]
         as_recorded = node.scale == 1 and node.sources == hosts[node.host] and affinity is None
         allowed = _allowed(frozenset().union(*recorded), host_cores.get(node.host, 0), affinity)

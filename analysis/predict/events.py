@@ -60,7 +60,7 @@ def _add_to(counter: Counter) -> Thread:
     yield from ()
 
 
-class Cores:
+class CorePool:
     """Processor sharing: all runnable threads advance at one speed, of at most a core each."""
 
     def __init__(self, clock: Clock, capacity: float, always_busy: float = 0) -> None:
@@ -101,7 +101,7 @@ class Cores:
             self._next_end = clock.now + left
             clock.wake(self, left)
 
-    def __iter__(self) -> "Cores":
+    def __iter__(self) -> "CorePool":
         return self
 
     def __next__(self) -> Asleep:

@@ -8,7 +8,7 @@ from stallscope.schema.report import Finding, TrialReport
 from ..attribution.budget import Budget
 from ..data.trial import Run, StoredTrial
 from ..findings import KINDS, by_weight
-from .model import Model
+from .model import StepModel
 from .scenario import LIKELY, Assumptions, Scenario
 
 _MOST_MODELS = 100
@@ -40,7 +40,7 @@ class Gains:
         timed = [each for each in findings if usable and each.at_stake_ms and each.cause != "unexplained"]
         unknown = [each for each in timed if not self._is_known(config, each)]
         if budget and unknown and self._may_model(config):
-            model = Model(trial, budget.window(_MOST_STEPS), self._rank_steps)
+            model = StepModel(trial, budget.window(_MOST_STEPS), self._rank_steps)
             self._known |= {
                 (config, each.kind): _Known((each.at_stake_ms or 0), _gain(model, budget, each)) for each in unknown
             }
@@ -66,7 +66,7 @@ class Gains:
         return False
 
 
-def _gain(model: Model, budget: Budget, finding: Finding) -> float | None:
+def _gain(model: StepModel, budget: Budget, finding: Finding) -> float | None:
     """Milliseconds per step. `budget` is the whole trial's, of which the model may have only a window."""
     parts = KINDS[finding.kind].parts or parts_of(finding.cause or "")
     whole_ms, modelled_ms = budget.part_ms(*parts), model.recording.budget.part_ms(*parts)

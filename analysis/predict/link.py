@@ -44,7 +44,9 @@ class Link:
 
     def latency_ms(self, ranks: int) -> float:
         """Of one all-reduce."""
-        return hops(self.backend, ranks) * (self.costs.nccl_hop_ms if self.backend == "nccl" else self.costs.gloo_hop_ms)
+        return hops(self.backend, ranks) * (
+            self.costs.nccl_hop_ms if self.backend == "nccl" else self.costs.gloo_hop_ms
+        )
 
     def work_ms(self, sent_bytes: float) -> float:
         """The CPU time that a rank's backend needs to send this much."""

@@ -9,14 +9,14 @@ from stallscope.schema import Settings
 
 from ..attribution.budget import Budget
 from ..data.trial import StoredTrial
-from .sampling import Cast, cast_of
 from .changes import changed, starvation
 from .cores import UNLIMITED, core_pools
 from .link import Link, link_of
 from .loading import batches_of, worker_costs, workers_of
 from .network import collectives
-from .recording import COMPUTE, recording_of
-from .replay import Pipeline, Rank, Step, replay
+from .recording import COMPUTE, PYTHON, WAITS, recording_of
+from .replay import Pipeline, Rank, StepDemand, replay
+from .sampling import Sample, sample_of
 from .scenario import LIKELY, Assumptions, Scenario
 from .storage import DiskFit, fit_disk
 
@@ -28,13 +28,13 @@ _FEWEST_STEPS = 3
 AS_RECORDED = Scenario()
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     step_ms: float
     gradients_ms: float  # the wait for them, on the rank that came last
     starved: dict[int, float]  # by recorded rank: run-queue delay over CPU time
 
 
-class Model:
+class StepModel:
     """`rank_steps` is how many steps, over all ranks, one replay may take."""
 
     def __init__(self, trial: StoredTrial, budget: Budget, rank_steps: int = 600) -> None:
@@ -43,7 +43,7 @@ class Model:
         self.threads = self.recording.records[0].get("cpu", {}).get("threads") or 1
         self._costs = worker_costs(self.recording)
         self._rank_steps = rank_steps
-        self._casts: dict[object, Cast] = {}
+        self._samples: dict[object, Sample] = {}
         self._disks: dict[tuple[str, int], DiskFit] = {}
         self._outsiders: dict[int, float] = {}  # by recorded rank: the share of its run-queue delay that they caused
         self._links: dict[int, Link] = {}  # by `Assumptions.costs`
@@ -97,9 +97,23 @@ class Model:
         if assumed not in self._replays:
             self._replays[assumed] = self._run(AS_RECORDED, assumed).step_ms
         before, after = self._replays[assumed], self._run(scenario, assumed).step_ms
-        return after + (self.recorded_ms - before) * min(1, after / max(before, 1e-9))
+        step_ms = after + (self.recorded_ms - before) * min(1, after / max(before, 1e-9))
+        return max(step_ms, self._host_ms(scenario) - max(0, self._host_ms(AS_RECORDED) - self.recorded_ms))
 
-    def _fit_link(self, assumed: Assumptions) -> Outcome:
+    def _host_ms(self, scenario: Scenario) -> float:
+        """On a GPU: the busiest host's own work in a step, part of which the GPU may have hidden. Otherwise 0."""
+        recording, costs = self.recording, self.link.costs
+        if recording.host_work_ms is None or "launch" in scenario.without:
+            return 0.0
+        removed = scenario.without.intersection((*PYTHON, *WAITS, "runq"))
+        work = recording.host_work_ms - recording.budget.own_ms(*removed)
+        if (workers := workers_of(recording, self._costs, scenario, costs)).number:
+            return float(work.max()) + workers.receive * recording.mean("batches")
+        series = changed(recording, self._sampled(None, LIKELY), scenario, costs, {})
+        fetches = [series[name] for name in ("fetch_cpu", "fetch_storage", "fetch_blocked") if name in series]
+        return float(work.max() + sum(each.mean() for each in fetches))
+
+    def _fit_link(self, assumed: Assumptions) -> ReplayResult:
         """Adjusts the link's pace until the replay waits for gradients as long as the run did."""
         costs = assumed.calibration(self.recording.calibrated)
         link = self._links[assumed.costs] = link_of(self.recording, costs, early=assumed.costs < 0)
@@ -115,7 +129,7 @@ class Model:
             )
         return outcome
 
-    def _fit_outsiders(self, alone: Outcome) -> float:
+    def _fit_outsiders(self, alone: ReplayResult) -> float:
         """Waiting for a core that the job's own threads do not explain is replayed where it was seen.
 
         Returns the replayed step.
@@ -133,42 +147,44 @@ class Model:
         self._outsiders = {rank: share * missing / added for rank, share in shares.items()}
         return self._run(AS_RECORDED, LIKELY).step_ms
 
-    def _run(self, scenario: Scenario, assumed: Assumptions) -> Outcome:
-        shape = self.shape(scenario.settings)
-        if (key := shape and (shape, assumed.jitter_steps)) not in self._casts:
-            self._casts[key] = cast_of(self.recording, shape, assumed.jitter_steps, self._rank_steps)
-        cast = self._casts[key]
-        warmup = min(_MOST_WARMUP, len(cast.steps))
-        replayed = replay(self._pipeline(cast, scenario, assumed, warmup))
+    def _sampled(self, shape: tuple[int, int] | None, assumed: Assumptions) -> Sample:
+        if (key := shape and (shape, assumed.jitter_steps)) not in self._samples:
+            self._samples[key] = sample_of(self.recording, shape, assumed.jitter_steps, self._rank_steps)
+        return self._samples[key]
+
+    def _run(self, scenario: Scenario, assumed: Assumptions) -> ReplayResult:
+        sample = self._sampled(self.shape(scenario.settings), assumed)
+        warmup = min(_MOST_WARMUP, len(sample.steps))
+        replayed = replay(self._pipeline(sample, scenario, assumed, warmup))
         lengths = np.diff(replayed.ends.mean(axis=0))[warmup - 1 :]
-        sources = (source for node in cast.nodes for source in node.sources)
-        return Outcome(
-            float(np.average(lengths, weights=cast.weights)),
+        sources = (source for node in sample.nodes for source in node.sources)
+        return ReplayResult(
+            float(np.average(lengths, weights=sample.weights)),
             float(replayed.gradient_waits.min(axis=0)[warmup:].mean()),
             dict(zip(sources, replayed.starved, strict=True)),
         )
 
-    def _pipeline(self, cast: Cast, scenario: Scenario, assumed: Assumptions, warmup: int) -> Pipeline:
+    def _pipeline(self, sample: Sample, scenario: Scenario, assumed: Assumptions, warmup: int) -> Pipeline:
         """A few steps go ahead of the measured ones, as in a trial, so that the queues start as they did."""
         recording, settings, contended = self.recording, scenario.settings, "runq" not in scenario.without
-        order = np.concatenate((np.arange(warmup), np.arange(len(cast.steps))))
+        order = np.concatenate((np.arange(warmup), np.arange(len(sample.steps))))
         link = self._links[assumed.costs]
-        times = changed(recording, cast, scenario, link.costs, self._outsiders)
+        times = changed(recording, sample, scenario, link.costs, self._outsiders)
         series = {name: values[:, order] for name, values in times.items()}
         if "epochs" in series:
             series["epochs"][:, :warmup] = 0
-        if len(cast.steps) == len(recording.budget.lengths):
+        if len(sample.steps) == len(recording.budget.lengths):
             series["waits"][:, min(1, warmup - 1)] += self._warmup_excess_ms
         across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
-        network = collectives(link, scenario, assumed, cast.world_size, across_hosts, cast.steps[order])
+        network = collectives(link, scenario, assumed, sample.world_size, across_hosts, sample.steps[order])
         reducing = np.array([step.reductions for step in network.traffic])
         series["backward"] = np.maximum(series["backward"] + network.casting_ms * reducing, series["backward"] / 2)
 
-        pools, sizes = core_pools(recording, cast, settings.get("cpu.affinity"))
+        pools, sizes = core_pools(recording, sample, settings.get("cpu.affinity"))
         workers = workers_of(recording, self._costs, scenario, link.costs)
-        disks = [self._disk(node.host, assumed.disk) for node in cast.nodes]
+        disks = [self._disk(node.host, assumed.disk) for node in sample.nodes]
         ranks: list[Rank] = []
-        for index, node in enumerate(cast.nodes):
+        for index, node in enumerate(sample.nodes):
             for _ in node.sources:
                 own = {name: values[len(ranks)] for name, values in series.items()}
                 batches = batches_of(own, disks[index], node.scale, workers)
@@ -178,7 +194,7 @@ class Model:
                     own.get("backlog", counts * 0),
                     *(own[name] for name in ("waits", *COMPUTE, "python")),
                 )
-                steps = list(map(Step._make, zip(*(column.tolist() for column in columns), strict=True)))
+                steps = list(map(StepDemand._make, zip(*(column.tolist() for column in columns), strict=True)))
                 threads = 0 if recording.on_gpu else self.threads
                 ranks.append(Rank(pools[len(ranks)], index, threads, workers, steps, batches))
         sizes = sizes if contended else [UNLIMITED] * len(sizes)

@@ -10,7 +10,7 @@ from stallscope.schema.calibration import MB
 from stallscope.units import parse_bandwidth, parse_size
 
 from .link import Link, hops, ring
-from .replay import Traffic, Transfer
+from .replay import StepTraffic, Transfer
 from .scenario import Assumptions, Scenario
 
 _ETHERNET_PAYLOAD = 1448 / 1514  # of a frame, for TCP with timestamps at an MTU of 1500
@@ -18,19 +18,19 @@ _MOST_BUCKETS = 6  # more are simulated in groups
 
 
 @dataclass(frozen=True)
-class Collectives:
-    traffic: list[Traffic]
+class CollectivePlan:
+    traffic: list[StepTraffic]
     buckets: list[tuple[float, Transfer]]
     casting_ms: float  # added to each backward pass that reduces
 
 
 def collectives(
     link: Link, scenario: Scenario, assumed: Assumptions, ranks: int, across_hosts: bool, steps: np.ndarray
-) -> Collectives:
+) -> CollectivePlan:
     """The traffic of the recorded `steps` (positions) and the transfer of each bucket, for a job of `ranks` ranks."""
     settings, costs, gloo = scenario.settings, link.costs, link.backend == "gloo"
     if ranks == 1:
-        return Collectives([Traffic()] * len(steps), [], 0)
+        return CollectivePlan([StepTraffic()] * len(steps), [], 0)
     ms_per_byte = _pace(link, settings, across_hosts)
     halving = (settings["network.compression"] != "none") - link.halved if "network.compression" in settings else 0
     cast_ms_per_mb = costs.cpu_cast_ms_per_mb if gloo else costs.gpu_cast_ms_per_mb
@@ -63,8 +63,11 @@ def collectives(
     blocking = repriced(link.blocking_ms, link.blocking_bytes, ring(ranks) / ring(before), more_hops)
     syncing = bool(settings.get("network.sync", True) and link.payload_bytes)
     recorded = zip(link.reductions[steps].tolist(), broadcasts, blocking, link.blocking_ms[steps], strict=True)
-    return Collectives(
-        [Traffic(count * syncing, first, Transfer(wire, 0) if was else None) for count, first, wire, was in recorded],
+    return CollectivePlan(
+        [
+            StepTraffic(count * syncing, first, Transfer(wire, 0) if was else None)
+            for count, first, wire, was in recorded
+        ],
         [
             (ready, transfer(share * link.payload_bytes / 2**halving, count))
             for ready, share, count in _grouped(_buckets(link, settings))

@@ -11,8 +11,8 @@ from stallscope.units import parse_bandwidth
 
 from .. import wording
 from ..attribution.budget import parts_of
-from .sampling import recorded_hosts, stays_on_one_machine
-from .model import Model
+from .model import StepModel
+from .sampling import stays_on_one_machine
 from .scenario import Scenario
 
 MOST_RANKS = 1024
@@ -23,6 +23,7 @@ _REMOVABLE = [cause for cause in CAUSES if cause != "unexplained"]
 
 
 def scenario_of(settings: Settings, without: Sequence[str]) -> Scenario:
+    """Takes settings and the causes to remove. Raises `InputError` for any that the model does not cover."""
     for key, value in settings.items():
         if key not in COVERED:
             raise InputError(
@@ -37,7 +38,8 @@ def scenario_of(settings: Settings, without: Sequence[str]) -> Scenario:
     return Scenario(settings, frozenset(part for cause in without for part in parts_of(cause)))
 
 
-def check_evidence(model: Model, settings: Settings, without: Sequence[str]) -> None:
+def check_evidence(model: StepModel, settings: Settings, without: Sequence[str]) -> None:
+    """Raises `InputError` where the run cannot answer the question."""
     for cause in without:
         if model.recording.budget.causes_ms[cause] is None:
             raise InputError(f"--without {cause}: this run did not measure {cause}, so there is none to remove.")
@@ -46,7 +48,7 @@ def check_evidence(model: Model, settings: Settings, without: Sequence[str]) -> 
             raise InputError(f"cannot predict {key}={as_text(value)}: {reason}.")
 
 
-def lacking(model: Model, settings: Settings, key: str) -> str | None:
+def lacking(model: StepModel, settings: Settings, key: str) -> str | None:
     """Why the run cannot answer for this one of the settings."""
     recording = model.recording
     imported = recording.trial.run["source"] == "import"
@@ -68,7 +70,7 @@ def lacking(model: Model, settings: Settings, key: str) -> str | None:
     return _lacking_network(model, settings, key) if key in NETWORK_KEYS else None
 
 
-def _lacking_storage(model: Model, wanted: float) -> str | None:
+def _lacking_storage(model: StepModel, wanted: float) -> str | None:
     if wanted < 1 and (not model.recording.mean("fetch_storage", "read") or model.recording.cached_fraction > 0.95):
         return (
             "the run read its data from the page cache, so it shows nothing of the disk. "
@@ -77,7 +79,7 @@ def _lacking_storage(model: Model, wanted: float) -> str | None:
     return None
 
 
-def _lacking_shape(model: Model, settings: Settings) -> str | None:
+def _lacking_shape(model: StepModel, settings: Settings) -> str | None:
     if (shape := model.shape(settings)) is None or (ranks := shape[0] * shape[1]) == 1:
         return None
     if ranks > MOST_RANKS:
@@ -89,7 +91,7 @@ def _lacking_shape(model: Model, settings: Settings) -> str | None:
     return None
 
 
-def _lacking_network(model: Model, settings: Settings, key: str) -> str | None:
+def _lacking_network(model: StepModel, settings: Settings, key: str) -> str | None:
     link, shape = model.link, model.shape(settings)
     if link.ranks == 1 and (shape is None or shape == (1, 1)):
         return "one rank sends nothing, so the run shows nothing of the network. Record two ranks, or add --set nodes=N"
@@ -105,10 +107,10 @@ def _lacking_network(model: Model, settings: Settings, key: str) -> str | None:
     return None
 
 
-def extrapolations(model: Model, settings: Settings) -> Iterator[str]:
+def extrapolations(model: StepModel, settings: Settings) -> Iterator[str]:
     """Where the question goes past what the run shows."""
     recording, link, shape = model.recording, model.link, model.shape(settings)
-    hosts = recorded_hosts(recording)
+    hosts = recording.hosts
     if shape and (ranks := shape[0] * shape[1]) > link.ranks:
         yield (
             f"{ranks} ranks from {link.ranks}: each added rank is like a recorded one and keeps its batch size and "
@@ -127,7 +129,7 @@ def extrapolations(model: Model, settings: Settings) -> Iterator[str]:
             yield f"The run's link carried {wording.rate(recorded)}. A much faster one may meet a limit that it hid."
     workers = int(settings.get("loader.num_workers") or 0)
     if workers and not recording.workers:
-        yield "The run had no workers, so the costs of starting them and of moving their batches are typical values."
+        yield "The run had no workers, so the costs of starting them and of moving their batches come from outside it."
     if workers > max(1, recording.workers) and recording.mean("fetch_storage") > 0.05 * model.recorded_ms:
         yield "The run does not show whether the disk serves more readers any faster. The interval covers both."
     if workers > max(1, recording.workers) and recording.mean("fetch_blocked") > 0.05 * model.recorded_ms:
@@ -135,16 +137,24 @@ def extrapolations(model: Model, settings: Settings) -> Iterator[str]:
     if "storage.cache" in settings and cache_fraction(str(settings["storage.cache"])) < model.recording.cached_fraction:
         yield f"The disk is measured on the {1 - model.recording.cached_fraction:.0%} of the data that was not cached."
     if "network.compression" in settings and (settings["network.compression"] != "none") != link.halved:
-        yield "The cost of casting gradients is a typical value."
+        yield "The cost of casting gradients comes from outside the run."
 
 
-def remarks(model: Model, settings: Settings) -> Iterator[str]:
+def remarks(model: StepModel, settings: Settings) -> Iterator[str]:
+    """The notes that go with a prediction."""
     recording = model.recording
     if recording.trial.run["source"] == "import":
         yield (
             "A profiler trace does not show what a stall hid, nor what its remedy costs. "
             "So this gain is the most to expect, and the interval reaches back to none."
         )
+    elif settings and not recording.calibrated:
+        yield (
+            "This run holds no calibration, so the costs that it did not show are defaults, and the interval is wider. "
+            "Run `stallscope doctor` once on its nodes, and record it again."
+        )
+    if recording.on_gpu and recording.host_work_ms is None and recording.trial.run["source"] != "import":
+        yield "The run did not record the host's own work, which may keep the step from becoming this short."
     if settings.get("loader.num_workers", recording.workers) and not recording.mean("epochs"):
         if "loader.persistent_workers" in settings:
             yield "No epoch ended in the measured steps, so keeping the workers gains nothing within them."

@@ -19,7 +19,7 @@ from ..attribution.own_time import INPUT_PARTS, in_background
 from ..data.trial import Columns, StoredTrial
 
 COMPUTE = ("forward", "backward", "optimizer")
-PYTHON = ("host", "gc", "sampler")
+PYTHON = ("host", "launch", "gc", "sampler")
 WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context", "sampler_blocked")
 INPUT = tuple(part for part in INPUT_PARTS if part not in SAMPLER_PARTS)  # the sampler stays in the rank
 _FETCH = {"fetch_cpu": "fetch_cpu_ns", "fetch_storage": "fetch_storage_ns", "fetch_blocked": "fetch_blocked_ns"}
@@ -74,6 +74,14 @@ class Recording:
             return min(shares)
         return cache_fraction(str(self.trial.settings.get("storage.cache") or "cold"))
 
+    @cached_property
+    def host_work_ms(self) -> np.ndarray | None:
+        """On a GPU, by rank: the least that the host needs for a step, without its loader. None if not recorded."""
+        if "host_other" not in self.budget.recorded:
+            return None
+        launching = [record.get("gpu", {}).get("least_launch_ns", 0) for record in self.records]
+        return np.array(launching) / NS_PER_MS + self.budget.recorded["host_other"].mean(axis=1)
+
     def mean(self, *names: str) -> float:
         """The sum of these series' means, for one rank and step."""
         return sum(float(self.series[name].mean()) for name in names if name in self.series)
@@ -85,6 +93,9 @@ def recording_of(trial: StoredTrial, budget: Budget) -> Recording:
     series = {name: recorded.get(name, nothing) for name in (*COMPUTE, *PYTHON, "runq")}
     series["sampler"] = budget.own.get("sampler", nothing)
     series |= {name: budget.own[name] for name in WAITS if name in budget.own and budget.own[name].any()}
+    if launching := float(series["launch"].mean()):  # a profile may have shown that part of it is the GPU's own work
+        kernels = series["launch"] * max(0.0, 1 - budget.part_ms("launch") / launching)
+        series |= {"launch": series["launch"] - kernels, "forward": series["forward"] + kernels}
     on_gpu = any(record.get("timeline") == "device" for record in trial.ranks.values())
     loader, rows, share = _main_loader(trial, budget)
     if loader:
@@ -128,7 +139,7 @@ def _main_loader(trial: StoredTrial, budget: Budget) -> tuple[Loader, Columns, f
         return {}, {}, 0.0
     own = batches["loader"] == index
     rows = batches if own.all() else {name: values[own] for name, values in batches.items()}
-    return dict(loaders[index]), rows, float((waits[which == index].sum() + 1) / (waits.sum() + 1))
+    return loaders[index], rows, float((waits[which == index].sum() + 1) / (waits.sum() + 1))
 
 
 def real_batches(rows: Columns) -> np.ndarray:
@@ -139,9 +150,7 @@ def real_batches(rows: Columns) -> np.ndarray:
     return (rows["worker"] > NO_BATCH) & ((rows["worker"] >= 0) | (rows["batch_bytes"] > 0) | ~before_first)
 
 
-def _loader_series(
-    budget: Budget, rows: Columns, loader: Loader, share: float, on_gpu: bool
-) -> dict[str, np.ndarray]:
+def _loader_series(budget: Budget, rows: Columns, loader: Loader, share: float, on_gpu: bool) -> dict[str, np.ndarray]:
     grid, real = budget.grid, real_batches(rows)
     everywhere = grid.cells(rows)
     cells = np.where(real, everywhere, -1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .events import Clock, Cores, Counter, Disk, Thread
+from .events import Clock, CorePool, Counter, Disk, Thread
 
 
 class Batch(NamedTuple):
@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
     polling: float = 0  # cores that each rank keeps busy during the time on the wire
 
 
-class Step(NamedTuple):
+class StepDemand(NamedTuple):
     batches: int
     backlog: float  # work that a GPU still has while the host waits for data
     waits: float  # blocked, whatever the rest of the pipeline does
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     python: float
 
 
-class Traffic(NamedTuple):
+class StepTraffic(NamedTuple):
     """A step's collectives. They are the same on all ranks."""
 
     reductions: int = 0
@@ -63,7 +63,7 @@ class Rank(NamedTuple):
     disk: int
     threads: int  # that compute; 0 where a GPU does
     workers: Workers
-    steps: list[Step]
+    steps: list[StepDemand]
     batches: list[Batch]  # those of the steps, and then enough to fill the queue
 
 
@@ -72,7 +72,7 @@ class Pipeline:
     ranks: list[Rank]
     cores: list[float]
     disk_credits: list[float]
-    traffic: list[Traffic]
+    traffic: list[StepTraffic]
     buckets: list[tuple[float, Transfer]]  # the fraction of backward after which each is sent
 
 
@@ -88,7 +88,7 @@ def replay(pipeline: Pipeline) -> Replayed:
     """Simulate every step of the pipeline. All times in this module are in milliseconds."""
     clock = Clock()
     spinning = [rank.cores for rank in pipeline.ranks if not rank.threads]  # a host thread that feeds a GPU never rests
-    cores = [Cores(clock, size, spinning.count(index)) for index, size in enumerate(pipeline.cores)]
+    cores = [CorePool(clock, size, spinning.count(index)) for index, size in enumerate(pipeline.cores)]
     disks = [Disk(clock, credit) for credit in pipeline.disk_credits]
     link = _Link(clock, pipeline, cores)
     loops = [_Loop(clock, rank, cores[rank.cores], disks[rank.disk], link) for rank in pipeline.ranks]
@@ -106,7 +106,7 @@ def replay(pipeline: Pipeline) -> Replayed:
 class _Link:
     """Carries collectives in order, each once all ranks have reached it."""
 
-    def __init__(self, clock: Clock, pipeline: Pipeline, cores: list[Cores]) -> None:
+    def __init__(self, clock: Clock, pipeline: Pipeline, cores: list[CorePool]) -> None:
         self.done, self.broadcasts = Counter(clock), Counter(clock)
         self._clock, self._complete, self._ranks = clock, Counter(clock), len(pipeline.ranks)
         used = [rank.cores for rank in pipeline.ranks]
@@ -145,13 +145,13 @@ class _Link:
             cores.add_load(threads * ranks)
 
     @staticmethod
-    def _move(cores: Cores, cpu: float, ranks: int, moved: Counter) -> Thread:
+    def _move(cores: CorePool, cpu: float, ranks: int, moved: Counter) -> Thread:
         yield cores.use(cpu, ranks)
         moved.add()
 
 
 class _Loop:
-    def __init__(self, clock: Clock, rank: Rank, cores: Cores, disk: Disk, link: _Link) -> None:
+    def __init__(self, clock: Clock, rank: Rank, cores: CorePool, disk: Disk, link: _Link) -> None:
         self.ends: list[float] = []
         self.gradient_waits: list[float] = []
         self.cpu = self.runnable = 0.0

@@ -18,7 +18,7 @@ _COUNTS = ("batches", "epochs")
 
 
 @dataclass(frozen=True)
-class Node:
+class SampledNode:
     host: str  # the recorded host that it is a copy of
     machine: object  # nodes on one machine share its cores
     sources: list[int]  # for each simulated rank, the position of the recorded rank that it copies
@@ -27,21 +27,17 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Cast:
-    nodes: list[Node]
+class Sample:
+    nodes: list[SampledNode]
     world_size: int
     series: dict[str, np.ndarray]  # simulated rank x simulated step
     steps: np.ndarray  # the recorded steps, as positions
     weights: np.ndarray  # of the steps, in the mean
 
 
-def recorded_hosts(recording: Recording) -> dict[str, list[int]]:
-    return recording.hosts
-
-
-def cast_of(recording: Recording, shape: tuple[int, int] | None, jitter_steps: int, rank_steps: int) -> Cast:
+def sample_of(recording: Recording, shape: tuple[int, int] | None, jitter_steps: int, rank_steps: int) -> Sample:
     """`shape` is nodes and ranks on each; None is as recorded. About `rank_steps` steps are simulated in all."""
-    layout = _layout(recorded_hosts(recording), shape)
+    layout = _layout(recording.hosts, shape)
     sources = np.concatenate([ranks for _, ranks in layout])
     draws = _draws(sources, recording.budget.grid.shape[1], jitter_steps)
     firsts = np.cumsum([0] + [len(ranks) for _, ranks in layout])
@@ -105,13 +101,15 @@ def stays_on_one_machine(recording: Recording, ranks: int) -> bool:
     cpus = [record.get("cpu", {}) for record in recording.records]
     cores = {core for cpu in cpus for core in cpu.get("affinity", ())}
     boots = {cpu.get("boot_id") for cpu in cpus}
-    shared = len(recorded_hosts(recording)) > 1 and len(boots) == 1 and all(boots)
+    shared = len(recording.hosts) > 1 and len(boots) == 1 and all(boots)
     return shared and ranks <= _MOST_RANKS_PER_CORE * len(cores)
 
 
-def _nodes(recording: Recording, layout: list[tuple[str, list[int]]], simulated: dict[int, list[int]]) -> list[Node]:
+def _nodes(
+    recording: Recording, layout: list[tuple[str, list[int]]], simulated: dict[int, list[int]]
+) -> list[SampledNode]:
     boots = {record.get("host"): record.get("cpu", {}).get("boot_id") for record in recording.records}
-    hosts = list(recorded_hosts(recording))
+    hosts = list(recording.hosts)
     together = stays_on_one_machine(recording, sum(len(ranks) for _, ranks in layout))
     machines = [(boots.get(host) or host, 0 if together else at // len(hosts)) for at, (host, _) in enumerate(layout)]
     nodes = []
@@ -119,15 +117,15 @@ def _nodes(recording: Recording, layout: list[tuple[str, list[int]]], simulated:
         (host, ranks), machine = layout[index], machines[index]
         there = sum(len(each) for other, (_, each) in zip(machines, layout, strict=True) if other == machine)
         here = sum(len(each) for other, each in simulated.items() if machines[other] == machine)
-        nodes.append(Node(host, machine, sources, len(sources) / len(ranks), here / there))
+        nodes.append(SampledNode(host, machine, sources, len(sources) / len(ranks), here / there))
     return nodes
 
 
-def _shortened(nodes: list[Node], world_size: int, series: dict[str, np.ndarray], count: int) -> Cast:
+def _shortened(nodes: list[SampledNode], world_size: int, series: dict[str, np.ndarray], count: int) -> Sample:
     """A stretch of the steps, scaled to the means of all, so that rare stalls and epoch ends keep their weight."""
     total = series["forward"].shape[1]
     if count >= total:
-        return Cast(nodes, world_size, series, np.arange(total), np.ones(total))
+        return Sample(nodes, world_size, series, np.arange(total), np.ones(total))
     opens = series["epochs"][0] > 0 if "epochs" in series else np.zeros(total, bool)
     start = int(np.clip(opens.argmax() - count // 2, 0, total - count))
     steps = np.arange(start, start + count)
@@ -138,4 +136,4 @@ def _shortened(nodes: list[Node], world_size: int, series: dict[str, np.ndarray]
         part, whole = values[:, steps], values.mean(axis=1, keepdims=True)
         mean = np.average(part, axis=1, weights=weights, keepdims=True)
         short[name] = part if name in _COUNTS else np.where(mean > 0, part * whole / np.maximum(mean, 1e-12), whole)
-    return Cast(nodes, world_size, short, steps, weights)
+    return Sample(nodes, world_size, short, steps, weights)

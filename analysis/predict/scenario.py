@@ -37,5 +37,5 @@ class Assumptions:
 
 
 LIKELY = Assumptions()
-HOPEFUL = Assumptions(costs=-1, disk=-1, jitter_steps=0)
-GLOOMY = Assumptions(costs=1, disk=1, jitter_steps=1000)
+OPTIMISTIC = Assumptions(costs=-1, disk=-1, jitter_steps=0)
+PESSIMISTIC = Assumptions(costs=1, disk=1, jitter_steps=1000)

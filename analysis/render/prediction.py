@@ -38,6 +38,11 @@ def _card(prediction: Prediction, replayed: str) -> Card:
         ("Then", f"{cause} is the bottleneck: {wording.ms(cost_ms)} of {MEANING[cause]}"),
         ("Replay", replayed),
     ]
+    if ratio := prediction.throughput_ratio:
+        ranks = wording.counted(prediction.ranks or 0, "rank")
+        slowest, fastest = ratio * step / high, ratio * step / max(low, step / 100)
+        lines[:1] = [("Interval", f"{slowest:.2f}x to {fastest:.2f}x"), ("Step", f"{wording.ms(step)} ({interval})")]
+        title = Text(f"{ratio:.2f}x the throughput on {ranks}", "good" if slowest > 1 else "strong")
     return Card(title, lines, "extrapolated" if prediction.extrapolated else "")
 
 

@@ -43,7 +43,7 @@ def _node(node: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _calibration(calibration: dict[str, Any]) -> str:
     if "error" in calibration:
         return f"not measured: {calibration['error']}"
-    return f"{len(calibration['costs'])} costs of gloo, loader workers and the kernel, kept for predictions from later runs"
+    return f"{len(calibration['costs'])} costs of gloo, loader workers and the kernel, kept for later runs"
 
 
 def _gpu_probes(probes: dict[str, Any]) -> Iterator[tuple[str, str]]:

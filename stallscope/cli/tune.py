@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from stallscope.tune.trials import Execute, Limits
 
 MAX_TRIALS = 20
-_NEEDING_CONSENT = ("network.compression", "loader.num_workers")
+_NEEDING_CONSENT = ("network.compression", "loader.num_workers", "memory.non_blocking")
 
 
 def tune(
@@ -40,7 +40,9 @@ def tune(
     keep: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A setting to leave as it is.")] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY", help="May change although the mathematics does: network.compression."),
+        typer.Option(
+            metavar="KEY", help="May change although training could: network.compression, memory.non_blocking."
+        ),
     ] = None,
     format: TextOrJson = Format.text,
 ) -> None:
@@ -79,7 +81,7 @@ def _check_keys(kept: list[str], allowed: list[str]) -> None:
             raise InputError(f"--keep {key} is not a setting. Give a key alone, such as {close[0]}.")
     for key in allowed:
         if key not in _NEEDING_CONSENT:
-            raise InputError(f"--allow {key}: tune asks only about {' and '.join(_NEEDING_CONSENT)}.")
+            raise InputError(f"--allow {key}: tune asks only about {', '.join(_NEEDING_CONSENT)}.")
         if key in kept:
             raise InputError(f"--allow {key} and --keep {key} disagree: keep one.")
 

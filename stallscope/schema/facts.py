@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, Required, TypedDict
 
+from stallscope.schema.calibration import CalibrationRecord
+
 
 class Site(TypedDict):
     """A line of the user's code."""
@@ -95,3 +97,4 @@ class Machine(TypedDict, total=False):
     swap_bytes: int | None
     shm_bytes: int | None
     link_speeds_mbit: dict[str, int | None]
+    calibration: CalibrationRecord | None  # None where `doctor` had not measured this kind of machine

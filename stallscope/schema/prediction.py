@@ -35,6 +35,7 @@ class Prediction(Struct, kw_only=True):
     gain_ms: float | None = None
     ranks: int | None = None
     samples_per_s: float | None = None
+    throughput_ratio: float | None = None  # over the recorded one; only where the number of ranks changes
     next_bottleneck: Bottleneck | None = None
     recorded_ms: float
     recorded_samples_per_s: float | None

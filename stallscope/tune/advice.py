@@ -9,7 +9,7 @@ from stallscope.schema import Settings
 from stallscope.schema.prediction import HardwareAdvice
 
 from .ideas import WORKERS
-from .measured import Standing
+from .measured import MeasuredConfig
 
 _NOTABLE = 0.05  # of the step
 _HARDWARE = {
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     void: str | None = None  # why it does nothing here
 
 
-def rules_of_thumb(baseline: Standing) -> list[Rule]:
+def rules_of_thumb(baseline: MeasuredConfig) -> list[Rule]:
     no_loader = None if baseline.result.loaders else "the script has no DataLoader"
     no_gpu = None if baseline.model.recording.on_gpu else "there is no GPU to pin memory for"
     return [
@@ -39,25 +39,25 @@ def rules_of_thumb(baseline: Standing) -> list[Rule]:
     ]
 
 
-def hardware(standing: Standing) -> list[HardwareAdvice]:
+def hardware(measured: MeasuredConfig) -> list[HardwareAdvice]:
     """What would help this config, most helpful first. A gain is the most that it could bring."""
-    found = sorted(_remedies(standing), key=lambda each: -(each.gain_ms or 0))
-    if standing.cost_ms("compute") >= standing.step_ms / 2 or not found:
-        device = "a faster GPU" if standing.model.recording.on_gpu else "a GPU, or faster cores"
-        remedy = HardwareAdvice("compute", device, _gain_ms(standing, "compute"))
-        found.insert(0 if standing.result.entry.verdict.cause == "compute" else len(found), remedy)
+    found = sorted(_remedies(measured), key=lambda each: -(each.gain_ms or 0))
+    if measured.cost_ms("compute") >= measured.step_ms / 2 or not found:
+        device = "a faster GPU" if measured.model.recording.on_gpu else "a GPU, or faster cores"
+        remedy = HardwareAdvice("compute", device, _gain_ms(measured, "compute"))
+        found.insert(0 if measured.result.entry.verdict.cause == "compute" else len(found), remedy)
     return found
 
 
-def _remedies(standing: Standing) -> Iterator[HardwareAdvice]:
+def _remedies(measured: MeasuredConfig) -> Iterator[HardwareAdvice]:
     for cause, remedy in _HARDWARE.items():
-        if standing.cost_ms(cause) >= _NOTABLE * standing.step_ms:
-            gain_ms = _gain_ms(standing, cause)
-            if gain_ms is None or gain_ms >= _NOTABLE * standing.step_ms:
+        if measured.cost_ms(cause) >= _NOTABLE * measured.step_ms:
+            gain_ms = _gain_ms(measured, cause)
+            if gain_ms is None or gain_ms >= _NOTABLE * measured.step_ms:
                 yield HardwareAdvice(cause, remedy, gain_ms)
 
 
-def _gain_ms(standing: Standing, cause: str) -> float | None:
-    if standing.model.doubt:
+def _gain_ms(measured: MeasuredConfig, cause: str) -> float | None:
+    if measured.model.doubt:
         return None
-    return standing.step_ms - standing.model.step_ms(Scenario(without=frozenset(parts_of(cause))))
+    return measured.step_ms - measured.model.step_ms(Scenario(without=frozenset(parts_of(cause))))

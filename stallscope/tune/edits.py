@@ -2,11 +2,13 @@
 
 import ast
 import tokenize
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stallscope.schema import Settings, Value
+from stallscope.schema import Settings, Value, facts
 from stallscope.schema.prediction import Edit
+from stallscope.schema.records import RankRecord
 from stallscope.settings import as_text, environment
 from stallscope.units import parse_size
 
@@ -28,11 +30,11 @@ _ADVICE = {
 _GONE = object()
 
 
-def edits_for(changes: Settings, record: dict[str, Any], script: Path | None) -> list[Edit]:
+def edits_for(changes: Settings, record: RankRecord, script: Path | None) -> list[Edit]:
     """`record` is a rank's, which knows the lines that built its loaders and models."""
     edits = []
     if keywords := {word: changes[key] for key, word in _LOADER_KEYWORDS.items() if key in changes}:
-        wanted: dict[str, Any] = dict(keywords)
+        wanted: dict[str, object] = dict(keywords)
         if keywords.get("num_workers") == 0:
             wanted |= dict.fromkeys(_NEED_WORKERS, _GONE)
         loaders = [each for each in record.get("loaders", []) if each.get("kind") == "DataLoader"]
@@ -58,8 +60,8 @@ def _literal(key: str, value: Value) -> Value:
     return int(mebibytes) if mebibytes.is_integer() else mebibytes
 
 
-def _sites(facts: list[dict[str, Any]]) -> list[tuple[str, int] | None]:
-    return list(dict.fromkeys((site["file"], site["line"]) if (site := each.get("site")) else None for each in facts))
+def _sites(built: Sequence[facts.Loader | facts.Model]) -> list[tuple[str, int] | None]:
+    return list(dict.fromkeys((site["file"], site["line"]) if (site := each.get("site")) else None for each in built))
 
 
 def _told(summary: str, site: tuple[str, int] | None = None) -> Edit:
@@ -81,7 +83,7 @@ def _name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def _call_edit(site: tuple[str, int] | None, kind: str, wanted: dict[str, Any]) -> Edit:
+def _call_edit(site: tuple[str, int] | None, kind: str, wanted: Mapping[str, object]) -> Edit:
     given = ", ".join(f"{word}={value!r}" for word, value in wanted.items() if value is not _GONE)
     summary = f"Pass {given} to the {kind}"
     lines, calls = _parsed(site[0]) if site else ([], [])
@@ -107,7 +109,7 @@ def _bounds(lines: list[bytes], node: Any) -> tuple[int, int]:
     return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
 
 
-def _replacements(lines: list[bytes], call: ast.Call, wanted: dict[str, Any], kind: str) -> list[Span]:
+def _replacements(lines: list[bytes], call: ast.Call, wanted: Mapping[str, object], kind: str) -> list[Span]:
     source = b"\n".join(lines)
     keywords = {keyword.arg: keyword for keyword in call.keywords}
     arguments = sorted(_bounds(lines, each) for each in (*call.args, *call.keywords))

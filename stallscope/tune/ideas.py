@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from stallscope.analysis.predict.scenario import HOPEFUL
+from stallscope.analysis.predict.scenario import OPTIMISTIC
 from stallscope.schema import Settings
 
-from .measured import Standing
+from .measured import MeasuredConfig
 
 WORKERS, PREFETCH, PERSISTENT = "loader.num_workers", "loader.prefetch_factor", "loader.persistent_workers"
 WORTHWHILE = 0.03  # of the step
 _LADDER = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _WORKERS_PER_CORE = 8  # workers that wait need no core
-_LONG_SHOT = 0.10  # of the step: what the hopeful assumptions must promise
+_LONG_SHOT = 0.10  # of the step: what the optimistic assumptions must promise
 _TIE = 0.015
 _COPY_MS_PER_BYTE = 0.2e-6  # on a CPU, DDP copies gradients into its buckets and back
 
@@ -23,16 +23,16 @@ Usable = Callable[[Settings], bool]
 class Idea:
     changes: Settings  # on top of the config that it came from
     reason: str
-    hope_ms: float  # the gain that it may bring
+    gain_ms: float  # the gain that it may bring
 
 
-def best_idea(start: Standing, usable: Usable) -> Idea | None:
-    ideas = [*_modelled(start, usable), *(idea for idea in _hunches(start) if usable(idea.changes))]
-    worthwhile = (idea for idea in ideas if idea.hope_ms >= WORTHWHILE * start.step_ms)
-    return max(worthwhile, key=lambda idea: idea.hope_ms, default=None)
+def best_idea(start: MeasuredConfig, usable: Usable) -> Idea | None:
+    ideas = [*_modelled(start, usable), *(idea for idea in _heuristics(start) if usable(idea.changes))]
+    worthwhile = (idea for idea in ideas if idea.gain_ms >= WORTHWHILE * start.step_ms)
+    return max(worthwhile, key=lambda idea: idea.gain_ms, default=None)
 
 
-def _modelled(start: Standing, usable: Usable) -> Iterator[Idea]:
+def _modelled(start: MeasuredConfig, usable: Usable) -> Iterator[Idea]:
     for reason, options in (
         ("the model expects the loader to keep up better", _loader_options(start)),
         ("the model expects less traffic to be exposed", _network_options(start)),
@@ -40,16 +40,18 @@ def _modelled(start: Standing, usable: Usable) -> Iterator[Idea]:
     ):
         allowed = [changes for changes in options if usable(changes)]
         likely = [(start.predicted_ms(changes), changes) for changes in allowed]
-        if (found := _simplest_of_the_best(start, likely, reason)) and found.hope_ms >= WORTHWHILE * start.step_ms:
+        if (found := _simplest_of_the_best(start, likely, reason)) and found.gain_ms >= WORTHWHILE * start.step_ms:
             yield found
             continue
-        hopeful = [(start.predicted_ms(changes, HOPEFUL), changes) for changes in allowed]
-        found = _simplest_of_the_best(start, hopeful, "the run cannot tell whether this helps, and it may")
-        if found and found.hope_ms >= _LONG_SHOT * start.step_ms:
-            yield Idea(found.changes, found.reason, found.hope_ms / 2)
+        optimistic = [(start.predicted_ms(changes, OPTIMISTIC), changes) for changes in allowed]
+        found = _simplest_of_the_best(start, optimistic, "the run cannot tell whether this helps, and it may")
+        if found and found.gain_ms >= _LONG_SHOT * start.step_ms:
+            yield Idea(found.changes, found.reason, found.gain_ms / 2)
 
 
-def _simplest_of_the_best(start: Standing, options: list[tuple[float | None, Settings]], reason: str) -> Idea | None:
+def _simplest_of_the_best(
+    start: MeasuredConfig, options: list[tuple[float | None, Settings]], reason: str
+) -> Idea | None:
     known = [(step_ms, changes) for step_ms, changes in options if step_ms is not None]
     if not known:
         return None
@@ -61,7 +63,7 @@ def _simplest_of_the_best(start: Standing, options: list[tuple[float | None, Set
     return Idea(changes, reason, start.step_ms - step_ms)
 
 
-def _loader_options(start: Standing) -> Iterator[Settings]:
+def _loader_options(start: MeasuredConfig) -> Iterator[Settings]:
     restarts = start.model.recording.mean("epochs") > 0 and not start.value(PERSISTENT)
     most = max(start.number(WORKERS), _WORKERS_PER_CORE * start.cores // start.ranks_per_node)
     for workers in sorted({start.number(WORKERS), *(count for count in _LADDER if count <= most)}):
@@ -73,38 +75,38 @@ def _loader_options(start: Standing) -> Iterator[Settings]:
             yield {PREFETCH: depth}
 
 
-def _network_options(start: Standing) -> Iterator[Settings]:
+def _network_options(start: MeasuredConfig) -> Iterator[Settings]:
     if start.cost_ms("network") >= WORTHWHILE * start.step_ms:
         for size in ("1MiB", "5MiB", "25MiB", "100MiB"):
             yield {"network.bucket_size": size}
         yield {"network.compression": "fp16"}
 
 
-def _affinity_options(start: Standing) -> Iterator[Settings]:
+def _affinity_options(start: MeasuredConfig) -> Iterator[Settings]:
     if start.value("cpu.affinity") not in (None, "all"):
         yield {"cpu.affinity": "all"}
 
 
-def _hunches(start: Standing) -> Iterator[Idea]:
+def _heuristics(start: MeasuredConfig) -> Iterator[Idea]:
     if start.model.recording.on_gpu:
-        yield from _gpu_hunches(start)
+        yield from _gpu_heuristics(start)
     else:
-        yield from _cpu_hunches(start)
+        yield from _cpu_heuristics(start)
     if start.model.doubt:  # the model is a poor guide here, so take the findings' own advice too
         for finding in start.result.entry.findings:
             if finding.settings and finding.at_stake_ms:
                 yield Idea(finding.settings, f"the finding {finding.kind}", finding.at_stake_ms / 2)
 
 
-def _cpu_hunches(start: Standing) -> Iterator[Idea]:
+def _cpu_heuristics(start: MeasuredConfig) -> Iterator[Idea]:
     threads, share = start.number("cpu.threads"), max(1, start.cores // start.ranks_per_node)
     compute, loading = start.cost_ms("compute", "straggler"), start.model.recording.mean("fetch_cpu")
     spare = max(1, share - min(start.number(WORKERS), round(loading / start.step_ms + 0.3)))
     if threads > share:  # starved threads spin, which looks like compute
         yield Idea({"cpu.threads": spare}, "the ranks' threads outnumber the cores", start.step_ms)
     elif threads > spare:
-        hope_ms = start.cost_ms("cpu_contention") + compute / 10
-        yield Idea({"cpu.threads": spare}, "threads and loader workers compete for the cores", hope_ms)
+        gain_ms = start.cost_ms("cpu_contention") + compute / 10
+        yield Idea({"cpu.threads": spare}, "threads and loader workers compete for the cores", gain_ms)
     elif threads < spare:
         yield Idea({"cpu.threads": spare}, "cores are idle during compute", compute * (1 - threads / spare) / 2)
     elif threads > 1 and not start.number(WORKERS):
@@ -115,9 +117,10 @@ def _cpu_hunches(start: Standing) -> Iterator[Idea]:
         yield Idea({"memory.gradient_as_bucket_view": True}, "gradients are copied twice in each step", copying_ms)
 
 
-def _gpu_hunches(start: Standing) -> Iterator[Idea]:
+def _gpu_heuristics(start: MeasuredConfig) -> Iterator[Idea]:
     copying, moving = start.cost_ms("h2d"), start.cost_ms("loader_overhead")
     yield Idea({"memory.pin": True, "memory.non_blocking": True}, "copies to the GPU are exposed", copying * 0.7)
+    yield Idea({"memory.pin": True}, "copies to the GPU are exposed", copying / 2)
     if start.value("memory.pin"):
         yield Idea({"memory.pin": False}, "pinning may cost more than it saves", moving / 2)
     allocator: Settings = {"cuda.allocator": "expandable_segments:True"}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stallscope.analysis.predict import question
-from stallscope.analysis.predict.model import Model
+from stallscope.analysis.predict.model import StepModel
 from stallscope.analysis.predict.scenario import LIKELY, Assumptions, Scenario
 from stallscope.schema import Settings, Value
 from stallscope.schema.facts import Machine
@@ -22,14 +22,14 @@ _DEFAULTS: Settings = {"memory.gradient_as_bucket_view": False, "network.compres
 
 
 @dataclass(frozen=True)
-class Standing:
+class MeasuredConfig:
     changes: Settings  # from the baseline
     result: Result
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> StepModel:
         assert self.result.budget
-        return Model(self.result.trial, self.result.budget, _RANK_STEPS)
+        return StepModel(self.result.trial, self.result.budget, _RANK_STEPS)
 
     @property
     def step_ms(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stallscope.schema import Settings
 
-from .measured import Standing
+from .measured import MeasuredConfig
 from .trials import Limits
 
 _USABLE = 0.9  # of a node's memory
@@ -12,32 +12,32 @@ _USABLE_SHM = 0.7
 _WORKER_SHARE = 0.3  # of its rank's memory, that a forked worker is guessed to copy
 
 
-def limit_bytes(limits: Limits, baseline: Standing) -> float | None:
+def limit_bytes(limits: Limits, baseline: MeasuredConfig) -> float | None:
     total = baseline.machine.get("memory_bytes")
     return limits.memory_bytes or (total and total * _USABLE)
 
 
-def peak_bytes(standing: Standing) -> float:
-    return standing.result.entry.memory.host_peak_bytes or 0
+def peak_bytes(measured: MeasuredConfig) -> float:
+    return measured.result.entry.memory.host_peak_bytes or 0
 
 
-def expected_bytes(start: Standing, changes: Settings, seen: Sequence[Standing]) -> float:
+def expected_bytes(start: MeasuredConfig, changes: Settings, seen: Sequence[MeasuredConfig]) -> float:
     """On one node, for `start` with these changes."""
     more_workers = start.number("loader.num_workers", changes) - start.number("loader.num_workers")
     more_queued = _queued_bytes(start, changes) - _queued_bytes(start, {})
     return peak_bytes(start) + more_workers * start.ranks_per_node * _worker_bytes(start, seen) + more_queued
 
 
-def overflows_shm(start: Standing, changes: Settings) -> bool:
+def overflows_shm(start: MeasuredConfig, changes: Settings) -> bool:
     size = start.machine.get("shm_bytes") or 0
     return size > 0 and _queued_bytes(start, changes) > max(_USABLE_SHM * size, _queued_bytes(start, {}))
 
 
-def _queued_bytes(start: Standing, changes: Settings) -> float:
+def _queued_bytes(start: MeasuredConfig, changes: Settings) -> float:
     return start.queue(changes) * start.ranks_per_node * start.model.recording.batch_bytes
 
 
-def _worker_bytes(start: Standing, seen: Sequence[Standing]) -> float:
+def _worker_bytes(start: MeasuredConfig, seen: Sequence[MeasuredConfig]) -> float:
     """What one more worker adds: measured once two numbers of workers have run, and until then a cautious guess."""
     fewest, most = (pick(seen, key=lambda each: each.number("loader.num_workers")) for pick in (min, max))
     if apart := most.number("loader.num_workers") - fewest.number("loader.num_workers"):

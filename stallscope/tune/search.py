@@ -15,7 +15,7 @@ from stallscope.settings.combine import WORKER_KEYS
 
 from . import memory
 from .ideas import WORKERS, WORTHWHILE, Idea, best_idea
-from .measured import Standing
+from .measured import MeasuredConfig
 from .trials import Result, Trials
 
 FEWEST_REPEATS = 2
@@ -61,7 +61,7 @@ class Search:
     def __init__(self, trials: Trials, baseline: Result, allowed: Collection[str], kept: Collection[str]) -> None:
         self.trials, self._allowed, self._kept = trials, allowed, kept
         self.notes: list[str] = []
-        self.baseline = self.best = Standing({}, self._warmed(baseline))
+        self.baseline = self.best = MeasuredConfig({}, self._warmed(baseline))
         self.attempts = [Attempt({}, "the baseline", None, self.baseline.result)]
         self.memory_limit = memory.limit_bytes(trials.limits, self.baseline)
         self.proof = Proof()
@@ -85,7 +85,7 @@ class Search:
         if self.usable(self.baseline, idea.changes) and self.trials.room_for(1 + 2 * self._repeats):
             self.attempt(self.baseline, idea)
 
-    def attempt(self, start: Standing, idea: Idea) -> None:
+    def attempt(self, start: MeasuredConfig, idea: Idea) -> None:
         changes = self.from_baseline(start, idea.changes)
         predicted_ms = start.predicted_ms(idea.changes)
         say(f"trying {assignments(changes)}: {idea.reason}")
@@ -95,10 +95,10 @@ class Search:
         )
         if not result.step_ms:
             return
-        self._seen.append(standing := Standing(changes, result))
-        attempt.over_memory = self._over(memory.peak_bytes(standing))
-        if not attempt.over_memory and self._beats_best(standing):
-            self.best = standing
+        self._seen.append(measured := MeasuredConfig(changes, result))
+        attempt.over_memory = self._over(memory.peak_bytes(measured))
+        if not attempt.over_memory and self._beats_best(measured):
+            self.best = measured
 
     def confirm(self) -> None:
         """Fresh trials: those that chose the winner are biased in its favour."""
@@ -109,7 +109,7 @@ class Search:
         if (change := self.proof.change) and not self.proof.holds and change.ratio <= 1 - WORTHWHILE:
             self._repeat(_MORE_REPEATS)
 
-    def from_baseline(self, start: Standing, changes: Settings) -> Settings:
+    def from_baseline(self, start: MeasuredConfig, changes: Settings) -> Settings:
         """Only what differs from the baseline, and can have an effect."""
         joined = {**start.changes, **changes}
         idle = WORKER_KEYS if start.result.loaders and not start.number(WORKERS, changes) else ()
@@ -118,7 +118,7 @@ class Search:
     def attempt_at(self, changes: Settings) -> Attempt | None:
         return next((attempt for attempt in self.attempts if attempt.changes == changes), None)
 
-    def usable(self, start: Standing, changes: Settings) -> bool:
+    def usable(self, start: MeasuredConfig, changes: Settings) -> bool:
         if self.attempt_at(self.from_baseline(start, changes)):
             return False
         reason = self.obstacle(start, changes)
@@ -126,7 +126,7 @@ class Search:
             self._note(f"A change that the model expects to help was left out: {reason}.")
         return not reason
 
-    def obstacle(self, start: Standing, changes: Settings) -> str | None:
+    def obstacle(self, start: MeasuredConfig, changes: Settings) -> str | None:
         try:
             self.trials.settings(self.from_baseline(start, changes))
         except InputError as conflict:
@@ -136,6 +136,8 @@ class Search:
                 return f"--keep holds {key}"
             if lookup(key).changes == "mathematics" and key not in self._allowed:
                 return f"{key} changes the training's mathematics, and needs --allow {key}"
+            if key == "memory.non_blocking" and changes[key] and key not in self._allowed:
+                return f"{key} races with a pinned buffer that the script refills, and needs --allow {key}"
             if key.startswith("loader.") and not start.result.loaders:
                 return "the script has no DataLoader"
             if key in ("storage.cache", "loader.data", "network.sync"):
@@ -150,7 +152,7 @@ class Search:
         iterable = any(loader.get("iterable") for loader in self.baseline.result.loaders)
         return iterable and max(1, workers) != max(1, self.baseline.number(WORKERS))
 
-    def _beats_best(self, rival: Standing) -> bool:
+    def _beats_best(self, rival: MeasuredConfig) -> bool:
         """One trial is noisy, so the prediction has an equal say."""
         best = self.best
         undone = {key: self.baseline.value(key) for key in best.changes}

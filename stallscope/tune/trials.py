@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from stallscope.analysis.attribution.budget import Budget, budget_of
 from stallscope.analysis.data.trial import StoredTrial, load_run
 from stallscope.analysis.report.trials import trial_report
 from stallscope.orchestrator.sweep.plan import Plan, PlannedTrial
 from stallscope.schema import Settings
-from stallscope.schema.records import ConfigRecord
+from stallscope.schema.facts import Loader
+from stallscope.schema.records import ConfigRecord, RankRecord
 from stallscope.schema.report import TrialReport
 from stallscope.settings import normalise, parse_settings
 
@@ -37,11 +37,11 @@ class Result:
         return self.entry.step_ms if self.entry.status == "ok" else None
 
     @property
-    def record(self) -> dict[str, Any]:
-        return dict(next(iter(self.trial.ranks.values()), {}))
+    def record(self) -> RankRecord:
+        return next(iter(self.trial.ranks.values()), RankRecord())
 
     @property
-    def loaders(self) -> list[dict[str, Any]]:
+    def loaders(self) -> list[Loader]:
         """The DataLoaders, those that train first."""
         found = (each for each in self.record.get("loaders", []) if each.get("kind") == "DataLoader")
         return sorted(found, key=lambda loader: not loader.get("trains"))

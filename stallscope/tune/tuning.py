@@ -8,7 +8,7 @@ from stallscope.analysis import wording
 from stallscope.analysis.wording import assignments
 from stallscope.errors import StallscopeError
 from stallscope.orchestrator.sweep.plan import Plan
-from stallscope.schema import FORMAT
+from stallscope.schema import FORMAT, Settings
 from stallscope.schema.prediction import Confirmation, TriedChange, TriedRule, Tuning
 from stallscope.settings import lookup
 
@@ -22,6 +22,7 @@ _CONSEQUENCES = {
     "random stream": "{} shifts the random stream: a seeded run draws other augmentations, from the same distribution.",
     "mathematics": "{} changes the training's mathematics. Check that the model still converges.",
 }
+_RACE = "A non-blocking copy reads its source later. Check that nothing refills a pinned buffer before it is copied."
 _KEPT_STATE = "Persistent workers keep their copy of the data set, and do not see changes made to it between epochs."
 
 
@@ -100,11 +101,12 @@ def _confirmation(search: Search) -> Confirmation | None:
     )
 
 
-def _consequences(changes: dict) -> list[str]:
+def _consequences(changes: Settings) -> list[str]:
     found = []
     for kind, text in _CONSEQUENCES.items():
         if keys := [key for key in changes if lookup(key).changes == kind]:
             found.append(text.format(f"Changing {' and '.join(keys)}"))
+    found += [_RACE] * bool(changes.get("memory.non_blocking"))
     return found + [_KEPT_STATE] * bool(changes.get("loader.persistent_workers"))
 
 

@@ -30,11 +30,13 @@ class Job:
     unexplained: float = 0
     backlog: float = 0  # of a GPU, which hides that much of the wait for data
     gpu: bool = False
+    h2d: float = 0
     boot_id: str = ""
     epoch: int = 10**6
     loader: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
     calibration: dict | None = None  # costs that doctor measured
+    host_work: tuple = ()  # on a GPU, hidden behind it: launching the passes, and the rest
     jitter: tuple = (0,)  # more forward, by step
 
     @property
@@ -70,9 +72,10 @@ def _tables(job, rank):
         at = {"rank": rank, "step": step, "start_ns": now}
         forward, comm = job.forward + job.jitter[step % len(job.jitter)], job.transfer + job.slow_rank - slow
         parts = {"data": felt, "forward": forward, "backward": job.backward + slow, "optimizer": 0, "comm": comm}
-        parts |= {"runq": job.neighbours, "host": 0, "read": 0}
+        parts |= {"runq": job.neighbours, "host": 0, "read": 0} | ({"h2d": job.h2d} if job.h2d else {})
         length = sum(parts.values()) + job.unexplained
         times = {f"{part}_ns": spent for part, spent in parts.items()}
+        times |= {"host_other_ns": job.host_work[1]} if job.host_work else {}
         tables["steps"].append({**at, "warmup": False, "step_ns": length, "samples": 8, "read_bytes": 0, **times})
         fetch = {"cpu": job.decode, "runq": 0, "storage": job.disk, "blocked": job.remote}
         row = {**at, "loader": 0, "worker": -1, "wait_ns": wait, "wait_runq_ns": 0, "fetch_start_ns": now}
@@ -100,6 +103,7 @@ def _record(job, rank):
         "timeline": "device" if job.gpu else "host",
         "backend": "nccl" if job.gpu else "gloo",
         "startup_ns": {},
+        **({"gpu": {"least_launch_ns": job.host_work[0] * MS}} if job.host_work else {}),
         "cpu": {"affinity": list(range(job.cores)), "threads": 1, "quota": None, "boot_id": job.boot_id},
         "read_limit": job.read_limit,
         "loaders": [loader | job.loader],

@@ -78,6 +78,15 @@ def test_no_trial_is_started_that_would_pass_the_memory_limit(tmp_path):
     assert "more memory" in result["notes"][0] and "more memory" in result["rules_of_thumb"][0]["note"]
 
 
+def test_copies_become_non_blocking_only_with_consent(tmp_path):
+    def tried(name, **options):
+        result, _ = tuned(tmp_path / name, Job(gpu=True, h2d=20, steps=10), **options)
+        return {key for each in result["tried"] for key in each["settings"]}
+
+    assert tried("default") & {"memory.pin", "memory.non_blocking"} == {"memory.pin"}
+    assert "memory.non_blocking" in tried("allowed", allowed=["memory.non_blocking"])
+
+
 def test_the_mathematics_changes_only_with_consent(tmp_path):
     def halved(job, settings, repeat):
         return replace(job, transfer=40) if "network.compression" in settings else job

@@ -69,7 +69,7 @@ def gloo() -> dict[str, float]:
     return {name: fmean((first[name], second[name])) for name in first}
 
 
-class Stamped(Dataset):
+class TimedSamples(Dataset):
     """A batch is inputs, labels and the CPU time that its worker has used so far, in milliseconds."""
 
     def __init__(self, count: int, size_mb: float) -> None:
@@ -89,7 +89,7 @@ def children_ms() -> float:
 def epoch(batches: int, size_mb: float, step: Callable[[], object]) -> dict[str, float]:
     """One worker's life, beside a loop that takes a training step for each batch."""
     before, began = children_ms(), time.thread_time()
-    loader = iter(DataLoader(Stamped(batches, size_mb), num_workers=1, multiprocessing_context=FORK))
+    loader = iter(DataLoader(TimedSamples(batches, size_mb), num_workers=1, multiprocessing_context=FORK))
     fork, stamps, receiving, steps = 1000 * (time.thread_time() - began), [], [], []
     for _ in range(batches):
         receiving.append(spent_ms(lambda: stamps.append(float(next(loader)[2][0])), time.perf_counter))
@@ -116,7 +116,7 @@ def workers() -> dict[str, float]:
     step()
     epochs = [epoch(12, 0, step) for _ in range(3)]
     costs = {name: median(each[name] for each in epochs) for name in epochs[0]}
-    sample = [Stamped(1, SIZE_MB)[0]]
+    sample = [TimedSamples(1, SIZE_MB)[0]]
     collating = median(spent_ms(lambda: default_collate(sample)) for _ in range(5))  # a rank does that too
     large = epoch(12, SIZE_MB, step)["batch_send_ms"] - collating
     return costs | {"batch_send_ms_per_mb": (large - costs["batch_send_ms"]) / SIZE_MB}

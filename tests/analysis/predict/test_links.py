@@ -9,7 +9,7 @@ from pytest import approx
 from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.predict import predict_run
-from stallscope.analysis.predict.model import Model
+from stallscope.analysis.predict.model import StepModel
 from stallscope.analysis.predict.scenario import Scenario
 from tests.support.made_up import Job, write
 
@@ -22,7 +22,7 @@ DENSE_HEAD = {"bucket_bytes": [9_800_000, 200_000], "gradients_ready": [[0.1, 0.
 def model_of(path, job, **settings):
     (trial,) = load_run(write(path, job)).trials
     trial.settings = settings
-    return Model(trial, budget_of(trial), 24)
+    return StepModel(trial, budget_of(trial), 24)
 
 
 def any_job(draw):
@@ -62,11 +62,11 @@ def test_a_change_from_the_runs_own_cap_goes_the_right_way(tmp_path, transfer):
 
 def test_a_head_that_is_ready_early_hides_a_slower_link(tmp_path):
     job = Job(hosts=2, gpu=True, transfer=0.04, gradient_bytes=10_000_000, model=DENSE_HEAD)
-    assert predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"})["step_ms"] == approx(12 + 40 * 1514 / 1448, 0.005)
+    assert predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"}).step_ms == approx(12 + 40 * 1514 / 1448, 0.005)
 
 
 def test_the_interval_of_an_older_run_covers_a_bucket_that_was_ready_earlier_than_it_shows(tmp_path):
     older = DENSE_HEAD | {"gradients_ready": [[0.08, 0.005], [0.98, 0.9999], [1, 1]]}
     job = Job(hosts=2, gpu=True, transfer=0.04, gradient_bytes=10_000_000, model=older)
     prediction = predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"})
-    assert prediction["low_ms"] < 12 + 40 * 1514 / 1448 < prediction["step_ms"]
+    assert prediction.low_ms < 12 + 40 * 1514 / 1448 < prediction.step_ms

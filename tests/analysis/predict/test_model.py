@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from stallscope.analysis.predict import predict_run
-from stallscope.analysis.predict.events import Clock, Cores
-from stallscope.analysis.predict.replay import Pipeline, Rank, Step, Traffic, Transfer, Workers, replay
+from stallscope.analysis.predict.events import Clock, CorePool
+from stallscope.analysis.predict.replay import Pipeline, Rank, StepDemand, StepTraffic, Transfer, Workers, replay
 from stallscope.analysis.report.build import build_report
 from stallscope.analysis.report.plain import to_builtins
 from stallscope.errors import InputError
@@ -29,7 +29,7 @@ def step_ms(path, settings=None, without=()):
 
 def test_threads_share_the_cores_and_speed_up_as_others_end():
     clock, ends = Clock(), []
-    cores = Cores(clock, 2)
+    cores = CorePool(clock, 2)
 
     def thread(work):
         yield cores.use(work)
@@ -88,8 +88,8 @@ def test_a_limit_on_reads_is_named_only_where_the_ranks_reach_it(run):
 
 @pytest.mark.parametrize(("cores", "ready", "end"), [(3, 0.5, 55), (2, 0.2, 58), (2, 0.5, 60), (2, 1, 60)])
 def test_a_transfer_waits_for_its_turn_only_where_no_core_is_free(cores, ready, end):
-    rank = Rank(0, 0, 1, Workers(), [Step(0, 0, 0, forward=0, backward=10, optimizer=0, python=0)], [])
-    pipeline = Pipeline([rank, rank], [cores], [0], [Traffic(1)], [(ready, Transfer(wire=50, cpu=0, queueing=6))])
+    rank = Rank(0, 0, 1, Workers(), [StepDemand(0, 0, 0, forward=0, backward=10, optimizer=0, python=0)], [])
+    pipeline = Pipeline([rank, rank], [cores], [0], [StepTraffic(1)], [(ready, Transfer(wire=50, cpu=0, queueing=6))])
     assert replay(pipeline).ends.ravel() == approx([end, end])
 
 
@@ -195,3 +195,27 @@ def test_a_question_that_the_run_holds_no_evidence_for_is_refused(run, job, ques
 
 def test_one_rank_can_be_scaled_out_over_a_link_that_is_given(run):
     assert step_ms(run(gpu=True), {"nodes": 2, LINK: "10Gbit"}) == approx(30 + 80 * 1514 / 1448, rel=0.005)
+
+
+def test_a_calibration_replaces_the_default_costs_and_narrows_the_interval(run):
+    costs = {"batch_receive_ms": 4, "worker_fork_ms": -1, "unknown": 1}
+    measured, default = (
+        predict_run(run(decode=10, steps=20, calibration=each), {WORKERS: 2}) for each in (costs, None)
+    )
+    assert measured.step_ms - default.step_ms == approx(4 - RECEIVE, abs=0.1)
+    assert "no calibration" in default.notes[0] and not measured.notes
+    same = predict_run(run(decode=10, steps=20, calibration={"batch_receive_ms": RECEIVE}), {WORKERS: 2})
+    assert same.step_ms == approx(default.step_ms) and same.high_ms < default.high_ms
+
+
+def test_a_gpu_job_is_never_promised_less_than_its_hosts_own_work(run):
+    path = run(**GPUS, steps=10, decode=5, host_work=(20, 25))
+    assert step_ms(path, without=["network"]) == approx(20 + 25 + 5)
+    assert step_ms(path, without=["network", "preprocess", "compute"]) == approx(20 + 25)
+    assert step_ms(path) == approx(115)
+
+
+def test_another_number_of_ranks_is_answered_with_throughput_first(run):
+    prediction = predict_run(run(**GPUS, steps=10), {"nodes": 4})
+    assert prediction.throughput_ratio == approx(2 * 110 / 150, rel=0.005)
+    assert prediction.summary.startswith("4 ranks would train 1.47 times as many samples")

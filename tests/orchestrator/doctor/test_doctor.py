@@ -12,7 +12,9 @@ GPU = {"index": 0, "name": "A100", "memory_bytes": 40 * GIB, "used_bytes": 0}
 
 @pytest.fixture(scope="module")
 def survey(tmp_path_factory):
-    return this_machine(str(tmp_path_factory.mktemp("data")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        return this_machine(str(tmp_path_factory.mktemp("data")))
 
 
 @pytest.fixture
