@@ -45,19 +45,19 @@ def spread(values: list[float]) -> float:
 def score(job: Job, folder: Path) -> Iterator[dict[str, Any]]:
     for index, change in enumerate(job.changes):
         repeats, answer = steps_ms(folder / f"change-{index}"), predict_run(folder / "source", change)
-        truth, declined = fmean(repeats), answer["step_ms"] is None
+        truth, declined = fmean(repeats), answer.step_ms is None
         yield {
             "job": job.name,
             "change": " ".join(f"{key}={as_text(value)}" for key, value in change.items()),
-            "before": answer["recorded_ms"],
-            "replay %": 100 * answer["replay"]["error"],
-            "predicted": answer["step_ms"],
-            "low": answer["low_ms"],
-            "high": answer["high_ms"],
+            "before": answer.recorded_ms,
+            "replay %": 100 * answer.replay.error,
+            "predicted": answer.step_ms,
+            "low": answer.low_ms,
+            "high": answer.high_ms,
             "measured": truth,
-            "error %": None if declined else 100 * (answer["step_ms"] / truth - 1),
+            "error %": None if declined else 100 * (answer.step_ms / truth - 1),
             "repeats %": spread(repeats),
-            "held": not declined and answer["low_ms"] <= truth <= answer["high_ms"],
+            "held": not declined and answer.low_ms <= truth <= answer.high_ms,
         }
 
 

@@ -99,7 +99,7 @@ def _executor(target: "Target | None", folder: Path, trials: TrialOptions) -> It
     """The first plan makes the folder, unless it is resumed. The later ones extend it."""
     from stallscope.orchestrator.run.driver import Driver
 
-    wait_s, how = wait_seconds(trials.wait), {"fresh": trials.fresh, "profile": trials.profile}
+    wait_s, fresh, profile = wait_seconds(trials.wait), trials.fresh, trials.profile
 
     def extends(plan: "Plan") -> bool:
         return trials.resume or len(plan.trials) > 1
@@ -109,7 +109,12 @@ def _executor(target: "Target | None", folder: Path, trials: TrialOptions) -> It
         from stallscope.store.layout import RunFolder
 
         assert target
-        code = run_on(target, plan, folder, Options(resume=extends(plan), extend=extends(plan), wait_s=wait_s, **how))
+        code = run_on(
+            target,
+            plan,
+            folder,
+            Options(resume=extends(plan), extend=extends(plan), wait_s=wait_s, fresh=fresh, profile=profile),
+        )
         if not all(RunFolder(folder).trial(trial.id).record.exists() for trial in plan.trials):
             raise typer.Exit(code or 1)  # the job's log has said why
 
@@ -117,7 +122,7 @@ def _executor(target: "Target | None", folder: Path, trials: TrialOptions) -> It
         yield submit
     else:
         with Driver() as session:
-            yield lambda plan: session.run(plan, folder, extend=extends(plan), **how)
+            yield lambda plan: session.run(plan, folder, extend=extends(plan), fresh=fresh, profile=profile)
 
 
 def _tuned(

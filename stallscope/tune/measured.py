@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 from stallscope.analysis.predict import question
 from stallscope.analysis.predict.model import StepModel
@@ -58,7 +59,7 @@ class MeasuredConfig:
         """What was in force, whether the script or a setting chose it. None where the run does not show it."""
         if key in _LOADER_FACTS and self.result.loaders:
             fact, default = _LOADER_FACTS[key]
-            return self.result.loaders[0].get(fact) or default
+            return cast(Value, self.result.loaders[0].get(fact)) or default
         if key == "cpu.threads":
             return self.model.threads
         return self.result.trial.settings.get(key, _DEFAULTS.get(key))

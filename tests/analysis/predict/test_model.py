@@ -198,7 +198,7 @@ def test_one_rank_can_be_scaled_out_over_a_link_that_is_given(run):
 
 
 def test_a_calibration_replaces_the_default_costs_and_narrows_the_interval(run):
-    costs = {"batch_receive_ms": 4, "worker_fork_ms": -1, "unknown": 1}
+    costs = {"batch_receive_ms": 4, "worker_fork_ms": 0, "unknown": 1}
     measured, default = (
         predict_run(run(decode=10, steps=20, calibration=each), {WORKERS: 2}) for each in (costs, None)
     )
