@@ -41,7 +41,8 @@ slurm-test: install
 
 # Builds a model of the CUDA driver into ~/.cache/stallscope, with torch's CUDA build. Skips without a compiler.
 cuda-model-test: install
-	$(BIN)/python -m pytest tests/cuda_model
+	$(BIN)/python -m pytest tests/cuda_model -m 'not alone' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest tests/cuda_model -m alone
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ _TONES: dict[str, Tone] = {"right": "good", "wrong": "bad", "failed": "bad"}
 
 
 def of_result(result: SelfTestResult) -> Document:
-    sections = [Section("cases", "Truth and verdict", _verdicts(result.cases))]
+    sections = [Section("cases", "Truth and verdict", _verdicts(result.cases))] if result.cases else []
     if result.device == "cuda" and any(case.verdict for case in result.cases):
         sections.append(Section("profile", "The live budget and the profiler's", [_against_profiler(result.cases)]))
     if wrong := [case for case in result.cases if case.result in ("wrong", "failed")]:
@@ -27,7 +27,7 @@ def _summary(result: SelfTestResult) -> list[Block]:
     counts = Counter(case.result for case in result.cases)
     tried = counts.total() - counts["skipped"]
     right = f"Right in cause and rank: {counts['right']} of {wording.counted(tried, 'case')}."
-    blocks: list[Block] = [Text(right, "good" if counts["right"] == tried else "bad")]
+    blocks: list[Block] = [Text(right, "good" if counts["right"] == tried else "bad")] if tried else []
     if shares := [case.charged for case in result.cases if case.charged is not None]:
         low, high = _WELL_CHARGED
         within = sum(low <= share <= high for share in shares)

@@ -15,6 +15,8 @@ from stallscope.workloads.faults.cases import CASES, Case, Device
 from .options import Format, TextOrJson
 from .output import emit, laid_out
 
+_OVERHEAD = "overhead"
+
 
 class DeviceName(StrEnum):
     cpu = "cpu"
@@ -25,13 +27,16 @@ def selftest(
     device: Annotated[
         DeviceName | None, typer.Option(case_sensitive=False, help="[default: cuda if there is a GPU]")
     ] = None,
-    only: Annotated[list[str] | None, typer.Option(metavar="CASE", help="Run this case; may be repeated.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="CASE", help="Run only this case, or `overhead`; may be repeated.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep each case's run folder in here.")] = None,
     style: TextOrJson = Format.text,
 ) -> None:
     """Run short jobs with known causes on this node, without Ray, and check each verdict. Exits 1 if one is wrong."""
     from stallscope.analysis.render import strict_json
     from stallscope.analysis.render.selftest import of_result
+    from stallscope.schema.selftest import SelfTestResult
     from stallscope.selftest import ranks, runs, scoring
 
     if device is DeviceName.cpu:
@@ -42,18 +47,28 @@ def selftest(
     cases = _chosen(only or [], node.device)
     with tempfile.TemporaryDirectory(prefix="stallscope-selftest-") as scratch:
         folder = _claim(out) if out else Path(scratch)
-        result = scoring.run_cases(cases, node, folder, lambda line: print(line, file=sys.stderr))
+        scored = scoring.run_cases(cases, node, folder, _say)
+    result = SelfTestResult(node.device, node.gpus, scored, None)
+    if not only or _OVERHEAD in only:
+        try:
+            result.overhead = runs.overhead(node)
+        except runs.JobFailed as error:
+            _say(f"The tracer's overhead was not measured. {error}")
     emit(strict_json.render(result) if style is Format.json else laid_out(of_result(result)))
     if out:
         emit(strict_json.render(result), folder / "selftest.json")
     results = {case.result for case in result.cases}
-    if results == {"skipped"}:
-        raise StallscopeError("this node can run none of these cases, so nothing was checked.")
+    if results <= {"skipped"} and not result.overhead:
+        raise StallscopeError("none of this could run on this node, so nothing was checked.")
     raise typer.Exit(int(not results <= {"right", "skipped"}))
 
 
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
 def _chosen(names: list[str], device: Device) -> list[Case]:
-    known = [case.name for case in CASES[device]]
+    known = [*(case.name for case in CASES[device]), _OVERHEAD]
     for name in names:
         if name not in known:
             raise InputError(f"--only {name}: there is no such case on {device}. Choose from {', '.join(known)}.")

@@ -53,7 +53,8 @@ def measure(case: Case, node: Node, out: Path, baseline: bool = False) -> Measur
     clock = _own_clock(case, node, options, ["--baseline"] * baseline + ["--fake-peers"] * faked)
     (trial,) = report_on(load_run(out)).trials
     steps = Results(out).steps.query("rank == 0 and not warmup")["step"].to_numpy()
-    steps = steps[(steps > 0) & (steps < min(len(rank["ends_ms"]) for rank in clock))]
+    # The job's clock sees the tracer start the profiler, or stop the job, as a part of the last step.
+    steps = steps[(steps > 0) & (steps < min(len(rank["ends_ms"]) for rank in clock))][:-1]
     if not len(steps):
         return Measured(trial, None, 0)
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from stallscope.host import machine
-from stallscope.schema.selftest import CaseResult, SelfTestResult, Truth
-from stallscope.workloads.faults.cases import IN_TURNS, Case, Job
+from stallscope.schema.selftest import CaseResult, Truth
+from stallscope.workloads.faults.cases import Case, Job
 
-from .runs import JobFailed, Measured, Node, measure, overhead
+from .runs import JobFailed, Measured, Node, measure
 
 _DISTURBED_SHARE = 0.1  # of the step
 
 
-def run_cases(cases: Sequence[Case], node: Node, out: Path, say: Callable[[str], None]) -> SelfTestResult:
-    """Run each case into a folder under `out`, and then measure the tracer's overhead. `say` gets the progress."""
+def run_cases(cases: Sequence[Case], node: Node, out: Path, say: Callable[[str], None]) -> list[CaseResult]:
+    """Run each case into a folder under `out`. `say` gets the progress."""
     baselines: dict[tuple[Job, int], Measured] = {}
 
     def baseline_of(case: Case) -> Measured:
@@ -36,18 +36,13 @@ def run_cases(cases: Sequence[Case], node: Node, out: Path, say: Callable[[str],
     for number, case in enumerate(cases, 1):
         results.append(result_of(case))
         say(f"[{number}/{len(cases)}] {case.name}: {results[-1].result}")
-    try:
-        cost = overhead(node)
-    except JobFailed as error:
-        say(f"The tracer's overhead was not measured. {error}")
-        cost = None
-    return SelfTestResult(node.device, node.gpus, results, cost)
+    return results
 
 
 def reason_to_skip(case: Case, node: Node) -> str | None:
     """Why this node cannot give the case its truth. With too few cores, that would be CPU contention."""
     if node.processes_for(case) < case.ranks and case.on is not None:
-        return f"it needs {case.ranks} GPUs, " + ("to take turns" if case.on == IN_TURNS else "for one to be at fault")
+        return f"it needs {case.ranks} GPUs, for one to be at fault"
     job = case.faulty_job
     cores = node.processes_for(case) * (1 + job.workers * (job.decode_ms > 0))
     if min(len(machine.allowed_cores()), machine.cpu_quota() or cores) < cores:

@@ -1,9 +1,14 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from stallscope.store.layout import RunFolder
+from tests.support.sandbox import STALLSCOPE, Sandbox
 
 from .build import environment, unavailable
 
@@ -29,3 +34,24 @@ def python(model):
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def stallscope(model, tmp_path_factory):
+    """Runs a command on the model, where Ray can reach nothing outside, and returns the run folder that it made."""
+
+    def run(command, *arguments, env=None):
+        folder = tmp_path_factory.mktemp(command)
+        shutil.copytree(SCRIPTS, folder, dirs_exist_ok=True)
+        with Sandbox() as sandbox:
+            env = model | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"} | (env or {})
+            done = sandbox.run(*STALLSCOPE, command, "--out", "run", *arguments, cwd=folder, env=env, timeout=600)
+        logs = "".join(path.read_text()[-3000:] for path in folder.glob("run/trials/*/logs/*"))
+        assert done.returncode == 0, done.stderr[-3000:] + logs
+        return folder / "run"
+
+    return run
+
+
+def rank_records(run, trial="c00-r0"):
+    return [json.loads(path.read_text()) for path in RunFolder(run).trial(trial).rank_records()]

@@ -44,6 +44,10 @@ def test_a_collective_blocks_its_stream_and_not_the_host(seen):
     assert seen("collectives")["late_sum"] == 2
 
 
+def test_a_fully_sharded_model_trains(seen):
+    assert set(seen("sharded")) == {"AllGather", "ReduceScatter"}
+
+
 def test_nccl_refuses_two_ranks_on_one_gpu(seen):
     assert "Duplicate GPU" in seen("one_gpu_for_two")
 

@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from stallscope.analysis.report.build import build_report
 from stallscope.cli.app import app
 from stallscope.errors import InputError
-from stallscope.schema.selftest import Overhead
 from stallscope.selftest import ranks, runs, scoring
 from stallscope.workloads.faults.cases import CASES, find
 from tests.support.sandbox import STALLSCOPE
@@ -21,7 +20,7 @@ CASE = find("cpu", "worker-start")
 @pytest.fixture(scope="module")
 def kept(tmp_path_factory):
     out = tmp_path_factory.mktemp("selftest")
-    command = [*STALLSCOPE, "selftest", "--device", "cpu", "--only", CASE.name, "--out", out]
+    command = [*STALLSCOPE, "selftest", "--device", "cpu", "--only", CASE.name, "--only", "overhead", "--out", out]
     return out, subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
@@ -29,7 +28,6 @@ def kept(tmp_path_factory):
 def selftest(monkeypatch):
     """The command in this process, with no job run."""
     monkeypatch.setattr(ranks, "start_server", list)
-    monkeypatch.setattr(scoring, "overhead", lambda node: Overhead(1, 1.25))
     return lambda *arguments: CliRunner().invoke(app, ["selftest", *map(str, arguments)], catch_exceptions=False)
 
 

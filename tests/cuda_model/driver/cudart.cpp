@@ -123,7 +123,8 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_b
 
 cudaError_t __cudaGetKernel(const void** kernel, const void* host_function) { return give(kernel, host_function); }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t,
+                               cudaStream_t stream) {
     return cudaLaunchKernel(kernel, grid, block, arguments, 0, stream);
 }
 
@@ -344,7 +345,9 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 }
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, 0); }
-cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) { return give(priority, stream_of(stream).priority); }
+cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
+    return give(priority, stream_of(stream).priority);
+}
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
     give(least, 0);

@@ -119,7 +119,8 @@ struct Profiler : Observer {
         if (!enabled.count(CUPTI_ACTIVITY_KIND_RUNTIME)) return;
         for (const auto& [kind, ids] : external_ids) {
             if (ids.empty()) continue;
-            add(CUpti_ActivityExternalCorrelation{CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION, kind, ids.back(), correlation_id});
+            add(CUpti_ActivityExternalCorrelation{CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION, kind, ids.back(),
+                                                  correlation_id});
         }
         add(CUpti_ActivityAPI{CUPTI_ACTIVITY_KIND_RUNTIME, callback_id, uint64_t(start), uint64_t(now()),
                               uint32_t(getpid()), uint32_t(pthread_self()), correlation_id});
@@ -154,7 +155,8 @@ struct Profiler : Observer {
     }
 
     void hand_back_buffer() {
-        if (buffer) return_buffer(nullptr, 0, std::exchange(buffer, nullptr), buffer_bytes, std::exchange(filled_bytes, 0));
+        if (buffer)
+            return_buffer(nullptr, 0, std::exchange(buffer, nullptr), buffer_bytes, std::exchange(filled_bytes, 0));
     }
 
     // Work that the GPU has not finished is left for a later flush.
@@ -199,7 +201,8 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFun
     return permission();
 }
 
-CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request, CUpti_BuffersCallbackCompleteFunc done) {
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
+                                           CUpti_BuffersCallbackCompleteFunc done) {
     std::lock_guard lock(profiler().mutex);
     profiler().request_buffer = request;
     profiler().return_buffer = done;
@@ -267,7 +270,8 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t callback_
 }
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
-    *text = result == CUPTI_ERROR_INSUFFICIENT_PRIVILEGES ? "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES" : "CUPTI_ERROR_UNKNOWN";
+    *text =
+        result == CUPTI_ERROR_INSUFFICIENT_PRIVILEGES ? "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES" : "CUPTI_ERROR_UNKNOWN";
     return CUPTI_SUCCESS;
 }
 

@@ -103,7 +103,8 @@ void ensure_context(int device) {
 
 void* allocate(Memory kind, size_t bytes) {
     ensure_context();
-    if (kind == Memory::device && used_bytes(gpu_of(current_device())) + bytes > settings().memory_bytes) return nullptr;
+    if (kind == Memory::device && used_bytes(gpu_of(current_device())) + bytes > settings().memory_bytes)
+        return nullptr;
     bytes = std::max<size_t>(bytes, 1);
     void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (address == MAP_FAILED) return nullptr;

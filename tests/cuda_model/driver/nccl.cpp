@@ -50,7 +50,8 @@ void log(const std::string& text) {
         path = std::regex_replace(path, std::regex("%h"), std::string(host, std::strcspn(host, ".")));
         return path.empty() ? &std::cout : new std::ofstream(path);
     }();
-    *stream << "model:" << getpid() << ':' << gettid() << " [" << current_device() << "] NCCL INFO " << text << std::endl;
+    *stream << "model:" << getpid() << ':' << gettid() << " [" << current_device() << "] NCCL INFO " << text
+            << std::endl;
 }
 
 struct Transport {
@@ -172,7 +173,8 @@ Result collective(Communicator* comm, const char* kernel, const char* source, si
                   std::function<void(const Parts&)> deliver) {
     const std::string_view given = source ? std::string_view(source, bytes) : std::string_view();
     const double bus_bytes = laps * bytes * (comm->ranks - 1) / comm->ranks;
-    return enqueue({comm, kernel, all_ranks(comm), kCollectives, kCollectives, given, deliver, bus_bytes}, bytes, stream);
+    return enqueue({comm, kernel, all_ranks(comm), kCollectives, kCollectives, given, deliver, bus_bytes}, bytes,
+                   stream);
 }
 
 // Blocks the host, as NCCL's bootstrap does.
@@ -253,7 +255,9 @@ Result ncclGetUniqueId(UniqueId* id) {
     return kSuccess;
 }
 
-Result ncclCommInitRank(Communicator** comm, int ranks, UniqueId id, int rank) { return join(comm, id.name, ranks, rank); }
+Result ncclCommInitRank(Communicator** comm, int ranks, UniqueId id, int rank) {
+    return join(comm, id.name, ranks, rank);
+}
 
 Result ncclCommInitRankConfig(Communicator** comm, int ranks, UniqueId id, int rank, void*) {
     return join(comm, id.name, ranks, rank);
@@ -330,8 +334,9 @@ Result ncclReduce(const char* source, char* destination, size_t count, Type type
 Result ncclReduceScatter(const char* source, char* destination, size_t count, Type type, Reduction reduction,
                          Communicator* comm, void* stream) {
     const size_t bytes = comm->ranks * count * kTypeBytes[type];
-    return collective(comm, "ncclDevKernel_ReduceScatter_RING_LL", source, bytes, 1, stream,
-                      [=](const Parts& parts) { reduce(destination, parts, comm->rank * count, count, type, reduction); });
+    return collective(comm, "ncclDevKernel_ReduceScatter_RING_LL", source, bytes, 1, stream, [=](const Parts& parts) {
+        reduce(destination, parts, comm->rank * count, count, type, reduction);
+    });
 }
 
 Result ncclBroadcast(const char* source, char* destination, size_t count, Type type, int root, Communicator* comm,
@@ -374,7 +379,8 @@ Result ncclSend(const char* source, size_t count, Type type, int peer, Communica
 Result ncclRecv(char* destination, size_t count, Type type, int peer, Communicator* comm, void* stream) {
     const size_t bytes = count * kTypeBytes[type];
     const auto deliver = [=](const Parts& parts) { parts[0].copy(destination, bytes); };
-    return enqueue({comm, "ncclDevKernel_SendRecv", {peer}, kReceives, kSends, {}, deliver, 1.0 * bytes}, bytes, stream);
+    return enqueue({comm, "ncclDevKernel_SendRecv", {peer}, kReceives, kSends, {}, deliver, 1.0 * bytes}, bytes,
+                   stream);
 }
 
 // The factor is ignored, as a kernel that scales would be.

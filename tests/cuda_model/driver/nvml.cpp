@@ -39,7 +39,9 @@ extern "C" {
 const char* nvmlErrorString(Status) { return "an error of the modelled NVML"; }
 Status nvmlSystemGetDriverVersion(char* buffer, unsigned size) { return give_text(buffer, size, "580.0"); }
 Status nvmlDeviceGetName(Device, char* buffer, unsigned size) { return give_text(buffer, size, "Modelled GPU"); }
-Status nvmlDeviceGetUUID(Device device, char* buffer, unsigned size) { return give_text(buffer, size, uuid_of(device - 1)); }
+Status nvmlDeviceGetUUID(Device device, char* buffer, unsigned size) {
+    return give_text(buffer, size, uuid_of(device - 1));
+}
 
 Status nvmlSystemGetCudaDriverVersion_v2(int* version) {
     *version = 13000;

@@ -36,12 +36,12 @@ struct Settings {
     Nanoseconds launch = setting("LAUNCH_US", 2) * 1e3;
     Nanoseconds init = setting("INIT_MS", 20) * 1e6;
     Nanoseconds context = setting("CONTEXT_MS", 100) * 1e6;
-    Nanoseconds module_load = setting("MODULE_MS", 3) * 1e6;         // at the first launch from each module
-    Nanoseconds eager_load = setting("EAGER_MS", 300) * 1e6;         // all modules, with CUDA_MODULE_LOADING=EAGER
-    Nanoseconds allocation = setting("MALLOC_US", 300) * 1e3;        // each allocation and each release
-    double pinning_gb_per_s = setting("PINNING_GBS", 4);             // locking host pages, and unlocking them
-    Nanoseconds connect = setting("CONNECT_MS", 50) * 1e6;           // in a communicator's first operation
-    Nanoseconds cupti_call = setting("CUPTI_US", 2) * 1e3;           // each call, from the first profile on
+    Nanoseconds module_load = setting("MODULE_MS", 3) * 1e6;   // at the first launch from each module
+    Nanoseconds eager_load = setting("EAGER_MS", 300) * 1e6;   // all modules, with CUDA_MODULE_LOADING=EAGER
+    Nanoseconds allocation = setting("MALLOC_US", 300) * 1e3;  // each allocation and each release
+    double pinning_gb_per_s = setting("PINNING_GBS", 4);       // locking host pages, and unlocking them
+    Nanoseconds connect = setting("CONNECT_MS", 50) * 1e6;     // in a communicator's first operation
+    Nanoseconds cupti_call = setting("CUPTI_US", 2) * 1e3;     // each call, from the first profile on
 };
 
 // Copies and collectives up to this size move their data. Larger ones only take time, so their pages stay untouched.

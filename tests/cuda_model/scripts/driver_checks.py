@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch._inductor.config  # the profiler imports it
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 FOLDER = Path(sys.argv[1])
 
@@ -62,6 +63,16 @@ def collectives(rank):
     return seen
 
 
+def sharded(rank):
+    join("sharded", rank, rank)
+    model = fully_shard(torch.nn.Linear(8, 8))
+    with torch.profiler.profile() as profiler:
+        model(torch.ones(2, 8, device="cuda")).sum().backward()
+        torch.cuda.synchronize()
+    dist.destroy_process_group()
+    return [event.name.split("_")[1] for event in profiler.events() if event.name.startswith("ncclDevKernel")]
+
+
 def one_gpu_for_two(rank):
     try:
         join("duplicate", rank, 0)
@@ -112,8 +123,8 @@ def save(check, rank):
     (FOLDER / f"{check.__name__}-{rank}.json").write_text(json.dumps(check(rank)))
 
 
-for check in (collectives, one_gpu_for_two, streams, full_memory, profile, profile_without_cupti):
-    ranks = range(2 if check in (collectives, one_gpu_for_two) else 1)
+for check in (collectives, sharded, one_gpu_for_two, streams, full_memory, profile, profile_without_cupti):
+    ranks = range(2 if check in (collectives, sharded, one_gpu_for_two) else 1)
     processes = [multiprocessing.get_context("fork").Process(target=save, args=(check, rank)) for rank in ranks]
     for process in processes:
         process.start()
