@@ -1,7 +1,8 @@
-"""python -m benchmarks.overhead [short] [long] [memory]
+"""python -m benchmarks.overhead [short] [long] [memory] [gpu]
 
 The contenders run side by side under their real launchers, and take turns at a block of steps. So the machine's
-drift, which is larger than the effect, cancels within each round.
+drift, which is larger than the effect, cancels within each round. `gpu` runs only when it is named, and
+needs a GPU or the modelled driver.
 """
 
 import importlib.util
@@ -20,6 +21,7 @@ from statistics import fmean, median
 from typing import Any
 
 JOB = str(Path(__file__).with_name("job.py"))
+GPU_JOB = str(Path(__file__).with_name("gpu_job.py"))
 Ranks = list[Connection]
 
 
@@ -28,17 +30,19 @@ def _free_port() -> str:
         return str(listener.getsockname()[1])
 
 
-def _command(name: str, folder: Path, words: list[str]) -> list[str]:
+def _command(name: str, folder: Path, job: str, words: list[str]) -> list[str]:
     if name == "TraceML":
         ports = [f"--master-port={_free_port()}", f"--aggregator-port={_free_port()}"]
         launcher = str(Path(sys.executable).with_name("traceml"))
-        return [launcher, "run", JOB, "--mode=summary", f"--logs-dir={folder}", *ports, "--args", *words, "--traceml"]
+        return [launcher, "run", job, "--mode=summary", f"--logs-dir={folder}", *ports, "--args", *words, "--traceml"]
     tracing = ["-m", "stallscope", "trace", "--out", str(folder / "run")] if name == "stallscope" else []
-    return [sys.executable, *tracing, JOB, *words]
+    return [sys.executable, *tracing, job, *words]
 
 
 @contextmanager
-def contending(names: list[str], scratch: Path, step_ms: float, ranks: int) -> Iterator[dict[str, Ranks]]:
+def contending(
+    names: list[str], scratch: Path, step_ms: float, ranks: int, script: str = JOB
+) -> Iterator[dict[str, Ranks]]:
     with ExitStack() as stack:
         listeners: dict[str, list[Listener]] = {}
         for name in names:
@@ -53,7 +57,7 @@ def contending(names: list[str], scratch: Path, step_ms: float, ranks: int) -> I
                     "OMP_NUM_THREADS": 1,
                 }
                 env = os.environ | {key: str(value) for key, value in place.items()}
-                command = _command(name, scratch, [address, str(step_ms)])
+                command = _command(name, scratch, script, [address, str(step_ms)])
                 stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL))
         jobs = {name: [stack.enter_context(each.accept()) for each in listeners[name]] for name in names}
         yield jobs
@@ -117,10 +121,22 @@ def memory(scratch: Path) -> dict[str, bool]:
     return {f"over 100,000 steps its memory grows by {grown / 1e6:.2f} MB (target 1 MB)": grown < 1e6}
 
 
+def gpu(scratch: Path) -> dict[str, bool]:
+    with contending(["plain", "stallscope"], scratch, 0, 1, GPU_JOB) as jobs:
+        untraced, traced = (block(job, 1) for job in jobs.values())
+        plain, added = added_ms(jobs, 20, 100)
+    events, cost = traced["events"] - untraced["events"], added["stallscope"]
+    return {
+        "tracing makes no sync: the host ran 5 steps ahead of a kernel that held the GPU": not traced["synced"],
+        f"on a {plain:.2f} ms step it adds {events:.1f} events and {cost:.3f} ms of host time (target 0.3 ms)": cost
+        < 0.3,
+    }
+
+
 def main() -> int:
-    parts = {part.__name__: part for part in (short, long, memory)}
+    parts = {part.__name__: part for part in (short, long, memory, gpu)}
     targets: dict[str, bool] = {}
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or ("short", "long", "memory"):
         with tempfile.TemporaryDirectory() as scratch:
             targets |= parts[name](Path(scratch))
     for text, met in targets.items():

@@ -124,8 +124,8 @@ def test_overlap_is_the_share_of_the_shorter_task_that_vanished():
         ({"other_processes": 1}, {"shared_gpu"}),
         ({"worker_contexts": [{"index": None, "bytes": None}]}, {"worker_contexts"}),
         ({"compiled_for_gpu": False}, {"slow_cuda_start"}),
-        ({"context_bytes": 667e6, "module_loading": "EAGER"}, {"context_memory"}),
-        ({"context_bytes": 287e6, "transports": ["NET/IB/GDRDMA"], "pinned_bytes": 1e8}, set()),
+        ({"context_bytes": 667_000_000, "module_loading": "EAGER"}, {"context_memory"}),
+        ({"context_bytes": 287_000_000, "transports": ["NET/IB/GDRDMA"], "pinned_bytes": 10**8}, set()),
         ({"transports": ["NET/Socket"]}, {"nccl_over_tcp"}),
         (
             {"loaders": [{"trains": True, "pin_memory": True, "num_workers": 16, "prefetch_factor": 4}]},
@@ -152,5 +152,5 @@ def test_what_a_rank_records_about_its_gpu_becomes_a_finding(tmp_path, facts, ki
         }
         write_table(trial / "batches" / f"{path.stem}.parquet", "batches", batch)
     (trial / "machines").mkdir()
-    (trial / "machines/host-a.json").write_text(json.dumps({"host": "a", "memory_bytes": 64e9}))
+    (trial / "machines/host-a.json").write_text(json.dumps({"host": "a", "memory_bytes": 64 * 10**9}))
     assert found() - usual == kinds
