@@ -11,6 +11,7 @@ from multiprocessing.connection import Client
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 from stallscope.workloads.faults import fake_peers, work
@@ -28,6 +29,7 @@ def main() -> None:
     torch.cuda.set_device(0)
     fake_peers.join(2)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)).cuda())
+    model.register_comm_hook(None, noop_hook)  # the fake group's own futures hold no tensor
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     loader = DataLoader(TensorDataset(torch.arange(8192)), 8)
     inputs, targets = torch.zeros(4096, 32).pin_memory(), torch.zeros(4096, 10).pin_memory()

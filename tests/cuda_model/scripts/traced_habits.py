@@ -1,0 +1,21 @@
+"""Usage: FOLDER NAME... Traces habits.py once for each name, into a run folder of that name, from one import."""
+
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[3]))
+from benchmarks.launch import run_job
+
+SETTINGS = {"no_cupti": {"CUDA_MODEL_CUPTI": "0"}, "new_kernels": {"CUDA_MODEL_MODULE_MS": "40"}}
+SETTINGS["ddp"] = {"CUDA_MODEL_CONNECT_MS": "1000"}
+
+for name in sys.argv[2:]:
+    ranks, steps = (2, 26) if name == "ddp" else (1, 8 if name == "new_kernels" else 12)
+
+    def enter(rank, name=name):
+        os.environ.update({"CUDA_MODEL_SPIN": "0"} | SETTINGS.get(name, {}))
+
+    run_job(
+        Path(__file__).with_name("habits.py"), [name], Path(sys.argv[1], name), ranks=ranks, steps=steps, enter=enter
+    )

@@ -1,0 +1,122 @@
+"""The live CUDA path on the model. Only the GPU's own times are compared, which no load on the host shortens."""
+
+import json
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+from stallscope.analysis.report.build import build_report
+
+from .conftest import SCRIPTS
+
+HABITS = [
+    "ddp",
+    "syncs",
+    "graph",
+    "side_copy",
+    "no_cupti",
+    "new_kernels",
+    "validation",
+    "unchanged",
+    "broken",
+    "context_only",
+]
+
+
+@pytest.fixture(scope="module")
+def runs(python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("habits")
+    python(SCRIPTS / "traced_habits.py", folder, *HABITS)
+
+    def read(name):
+        trial, (report,) = folder / name / "trials/c00-r0", build_report(folder / name)["trials"]
+        log = (trial / "logs/rank-00000.log").read_text()
+        assert report["status"] == "ok", log
+        steps = pd.read_parquet(trial / "steps")
+        return SimpleNamespace(
+            **report,
+            log=log,
+            record=json.loads((trial / "ranks/rank-00000.json").read_text()),
+            measured=steps[~steps.warmup],
+            kinds={finding["kind"] for finding in report["findings"]},
+        )
+
+    return read
+
+
+def test_ddp_warms_up_for_eleven_steps_and_is_profiled_after_the_measured_ones(runs):
+    run = runs("ddp")
+    assert (run.steps, run.profile["steps"], run.notes) == (15, 3, [])
+    assert run.log.splitlines() == [f"step {step}" for step in range(26 + 5)]
+    assert run.gpu["activity_ms"]["compute"] == approx(30, rel=0.02)
+
+
+def test_gradients_are_ready_when_the_gpu_has_computed_them(runs):
+    (model,) = runs("ddp").record["models"]
+    assert next(when for when, share in model["gradients_ready"] if share >= 0.5) < 0.6
+    assert next(when for when, share in model["gradients_ready"] if share > 0.5) > 0.6
+
+
+def test_start_up_has_its_parts_and_connecting_is_not_module_loading(runs):
+    run = runs("ddp")
+    assert run.cuda_startup_ms["driver"] >= 20 and run.cuda_startup_ms["context"] >= 100
+    assert run.record["startup_ns"]["nccl"] >= 1e9
+
+
+def test_syncs_are_counted_and_those_inside_operators_found_with_no_warning(runs):
+    run = runs("syncs")
+    assert {kind: tally["count"] for kind, tally in run.gpu["syncs"].items()} == {"device": 1, "read_back": 10}
+    (hidden,) = run.gpu["hidden_syncs"]
+    assert "the hidden sync" in (SCRIPTS / "habits.py").read_text().splitlines()[hidden["line"] - 1]
+    assert run.measured.forward_ns.min() >= 9e6  # not launch-bound, although the GPU catches up in it
+    assert run.kinds >= {"host_syncs", "stray_contexts"}
+    assert "synchroniz" not in run.log.lower()
+
+
+def test_each_replay_of_a_whole_step_ends_one_and_the_capture_ends_none(runs):
+    run = runs("graph")
+    assert (run.steps, run.record["unsupported"], run.record["loaders"][0]["trains"]) == (7, [], True)
+    assert run.log.splitlines()[-1] == f"step {12 + 5 - 3 - 1}"
+    assert run.measured.forward_ns.min() == approx(30e6, rel=0.05)
+
+
+def test_a_wait_for_a_side_copy_is_found_where_no_probe_sees_it(runs):
+    run = runs("side_copy")
+    assert run.measured.h2d_ns.max() == approx(20e6, rel=0.05)
+    assert run.gpu["copies"]["h2d_pinned"]["bytes"] == 10**9 // 2
+
+
+def test_without_cupti_emptying_the_cache_is_timed_and_the_report_says_what_is_unknown(runs):
+    run = runs("no_cupti")
+    assert (run.profile, run.gpu["kernels"], run.gpu["allocations"]["count"]) == (None, None, 2)
+    assert run.budget_ms["cuda_context"] > 0 and "driver_allocations" in run.kinds
+    assert any("busy time is unknown" in note for note in run.notes)
+
+
+def test_the_profile_times_modules_that_load_late(runs):
+    run = runs("new_kernels")
+    assert run.budget_ms["cuda_context"] > 5 and "kernel_loading" in run.kinds
+    assert "cuda_context" in run.profile["disagreements"]
+
+
+def test_validation_is_set_aside_by_its_time_on_the_gpu(runs):
+    assert runs("validation").measured.validation_ns.sum() >= 50e6
+
+
+def test_watched_functions_leave_subclasses_lazy_modules_and_the_compilers_working(runs):
+    run = runs("unchanged")
+    assert (run.steps, run.record["notes"], run.record["unsupported"]) == (7, [], [])
+
+
+def test_a_failing_probe_lets_training_go_on_and_gives_no_verdict(runs):
+    run = runs("broken")
+    assert (run.steps, run.record["timeline"], run.budget_ms["h2d"], run.verdict["cause"]) == (7, "host", None, None)
+    assert "illegal memory access" in run.verdict["summary"]
+
+
+def test_a_context_costs_memory_even_when_every_tensor_is_on_the_cpu(runs):
+    run = runs("context_only")
+    assert (run.record["timeline"], run.profile) == ("host", None)
+    assert "context_memory" in run.kinds
