@@ -62,7 +62,7 @@ def test_gradients_are_ready_when_the_gpu_has_computed_them(runs):
 def test_start_up_has_its_parts_and_connecting_is_not_module_loading(runs):
     run = runs("ddp")
     assert run.cuda_startup_ms["driver"] >= 20 and run.cuda_startup_ms["context"] >= 100
-    assert run.record["startup_ns"]["nccl"] >= 1e9
+    assert run.record["startup_ns"]["nccl"] >= 300e6
 
 
 def test_syncs_are_counted_and_those_inside_operators_found_with_no_warning(runs):

@@ -15,6 +15,8 @@ class Job:
     # The model
     compute_ms: float = 10  # on the device
     launch_ms: float = 0  # of the host, between the model's kernels
+    kernels: int = 1  # into which each piece of the device's work is cut
+    syncs_in_forward: bool = False  # inside an operator, at its end
     layers: int = 2
     gradient_bytes: int = 0  # beyond the layers' own
     graph: bool = False  # the whole step is a CUDA graph, without DDP
@@ -95,6 +97,8 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case("healthy", "compute"),
         Case("hidden-loader", "compute", Job(fetch_ms=6), ranks=1),
         Case("hidden-copy", "compute", Job(compute_ms=20, copy="side_stream", copy_ms=5), ranks=1),
+        Case("full-launch-queue", "compute", Job(compute_ms=120, kernels=1200), steps=25),
+        Case("sync-in-an-operator", "compute", Job(compute_ms=30, syncs_in_forward=True), ranks=1),
         Case("graph", "compute", Job(graph=True), ranks=1),
         Case("slow-link", "network", Job(gradient_bytes=64 * 10**6), {"link_mbit": 16_000}),
         Case("straggler", "straggler", Job(), {"compute_ms": 20}, on=1),
@@ -102,6 +106,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case("launch-bound", "host", _LIGHT, {"launch_ms": 30}, ranks=1),
         Case("launch-bound-two-ranks", "host", replace(_LIGHT, host_skew=0.05), {"launch_ms": 30}),
         Case("launch-bound-with-sync", "host", replace(_LIGHT, host_skew=0.05, reads_loss=True), {"launch_ms": 30}),
+        Case("launch-bound-one-rank", "host", _LIGHT, {"launch_ms": 30}, on=1),
         Case("many-small-layers", "host", Job(compute_ms=0, reads_loss=True), {"layers": 150}),
         Case("python-metrics", "host", Job(host_skew=0.05), {"metrics_ms": 30}),
         Case("blocking-logger", "host", Job(), {"log_ms": 30}, on=0),
@@ -110,6 +115,7 @@ CASES: dict[Device, tuple[Case, ...]] = {
         Case("pinned-copy-one-rank", "h2d", Job(), {"copy_ms": 20}, on=1),
         Case("pageable-copy", "h2d", Job(), {"copy": "pageable", "copy_ms": 20}, ranks=1),
         Case("side-stream-copy", "h2d", _READING, {"copy": "side_stream", "copy_ms": 30}, ranks=1),
+        Case("side-stream-copy-two-ranks", "h2d", Job(), {"copy": "side_stream", "copy_ms": 30}),
         Case("subclass-copy", "h2d", Job(), {"copy": "subclass", "copy_ms": 20}, ranks=1),
         Case("as-tensor-copy", "h2d", Job(), {"copy": "as_tensor", "copy_ms": 20}, ranks=1),
         Case("tensor-copy", "h2d", Job(), {"copy": "tensor", "copy_ms": 20}, ranks=1),

@@ -12,9 +12,10 @@ WIDTH = 64
 _LAUNCHES = 20  # in each pass of a launch-bound model, whose GPU then waits between kernels and not only before them
 
 
-def _work(on: torch.Tensor, host_ms: float, device_ms: float) -> torch.Tensor:
+def _work(on: torch.Tensor, host_ms: float, device_ms: float, kernels: int) -> torch.Tensor:
     keep_core_busy(host_ms)
-    (keep_gpu_busy if on.is_cuda else keep_core_busy)(device_ms)
+    for _ in range(kernels):
+        (keep_gpu_busy if on.is_cuda else keep_core_busy)(device_ms / kernels)
     return on.clone()
 
 
@@ -22,13 +23,13 @@ class _Layer(torch.autograd.Function):
     """As in a real layer, backward takes twice as long as forward."""
 
     @staticmethod
-    def forward(context: Any, inputs: torch.Tensor, host_ms: float, device_ms: float) -> torch.Tensor:
-        context.times = (host_ms * 2 / 3, device_ms * 2 / 3)
-        return _work(inputs, host_ms / 3, device_ms / 3)
+    def forward(context: Any, inputs: torch.Tensor, host_ms: float, device_ms: float, kernels: int) -> torch.Tensor:
+        context.work = (host_ms * 2 / 3, device_ms * 2 / 3, kernels)
+        return _work(inputs, host_ms / 3, device_ms / 3, kernels)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _work(gradient, *context.times), None, None
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _work(gradient, *context.work), None, None, None
 
 
 class Model(nn.Module):
@@ -43,5 +44,9 @@ class Model(nn.Module):
         outputs = self.layers(batch.as_subclass(torch.Tensor)[:WIDTH] + self.ballast[:WIDTH])
         launches = _LAUNCHES if self.job.launch_ms else 1
         for _ in range(launches):
-            outputs = _Layer.apply(outputs, self.job.launch_ms / launches, self.job.compute_ms / launches)
+            outputs = _Layer.apply(
+                outputs, self.job.launch_ms / launches, self.job.compute_ms / launches, self.job.kernels
+            )
+        if self.job.syncs_in_forward:
+            self.ballast.detach()[:WIDTH].nonzero()
         return outputs.sum()

@@ -8,6 +8,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 habit, rank = sys.argv[1], int(os.environ["RANK"])
 NEW_KERNELS = iter(
@@ -93,6 +94,7 @@ model = Model().to(device)
 if habit == "ddp":
     dist.init_process_group("nccl")
     model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+    model.register_comm_hook(dist.new_group(), allreduce_hook)  # this group connects in the first backward pass
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
 rows, side = torch.ones(2, 8, device=device), torch.cuda.Stream()
 large = torch.empty(10**9 // 2 if habit == "side_copy" else 1, dtype=torch.uint8, pin_memory=True)

@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).parents[3]))
 from benchmarks.launch import run_job
 
 SETTINGS = {"no_cupti": {"CUDA_MODEL_CUPTI": "0"}, "new_kernels": {"CUDA_MODEL_MODULE_MS": "40"}}
-SETTINGS["ddp"] = {"CUDA_MODEL_CONNECT_MS": "1000"}
+SETTINGS["ddp"] = {"CUDA_MODEL_CONNECT_MS": "300"}
 
 for name in sys.argv[2:]:
     ranks, steps = (2, 26) if name == "ddp" else (1, 8 if name == "new_kernels" else 12)
