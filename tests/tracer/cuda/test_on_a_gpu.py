@@ -13,7 +13,9 @@ WIDE = ("--width", "4096")  # 64 MiB a batch, and enough compute for the host to
 @pytest.fixture
 def trace(tmp_path):
     def trace(*args, options=(), ranks=None):
-        run = Traced(tmp_path / "run", "plain_ddp.py", *args, options=("--steps", "25", "--warmup", "5", *options), ranks=ranks)
+        run = Traced(
+            tmp_path / "run", "plain_ddp.py", *args, options=("--steps", "25", "--warmup", "5", *options), ranks=ranks
+        )
         assert run.record["unsupported"] == []
         assert not [note for note in run.record["notes"] if "probe failed" in note]
         return run
