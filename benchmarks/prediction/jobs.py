@@ -31,7 +31,7 @@ class Job:
     ranks: int = 2
     link: str | None = None  # given, each rank is a host of its own
     disk_bytes_per_s: float | None = None  # given, the data is cold and all ranks share this disk
-    steps: int = 12  # measured. Jobs with deep prefetch queues or very short steps take more
+    steps: int = 12  # 5 of them are warm-up. Jobs with deep prefetch queues or very short steps take more
 
 
 JOBS = (

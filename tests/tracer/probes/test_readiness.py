@@ -46,7 +46,7 @@ def test_a_bucket_waits_for_those_before_it():
 
 def test_a_large_gradient_that_is_ready_early_is_recorded_so(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    assert run_job(tmp_path / "train.py", [], tmp_path / "run", steps=1, warmup=4) == [0, 0]
+    assert run_job(tmp_path / "train.py", [], tmp_path / "run", steps=5, warmup=4) == [0, 0]
     rebuilt, as_declared = json.loads(next(tmp_path.glob("run/trials/*/ranks/rank-00000.json")).read_text())["models"]
     for model in (rebuilt, as_declared):
         head_at, head_share = next(point for point in model["gradients_ready"] if point[1] > 0.5)
