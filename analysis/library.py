@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from stallscope.schema import Settings
 from stallscope.schema.report import Report
+from stallscope.schema.tables import is_duration
 from stallscope.store.parquet import arrow_schema
 
 from .attribution.budget import budget_of
@@ -105,7 +106,7 @@ class Results:
         frame = pa.concat_tables(tables or [arrow_schema(name).empty_table()]).to_pandas()
         for column, ids in (("config", [t.record["config"] for t in trials]), ("trial", [t.id for t in trials])):
             frame.insert(0, column, pd.Categorical(ids).repeat([len(table) for table in tables]))
-        spans = [each for each in frame if each.endswith("_ns") and not each.endswith(("start_ns", "time_ns"))]
+        spans = list(filter(is_duration, frame))
         frame[spans] = frame[spans].astype(float) / NS_PER_MS
         return frame.rename(columns={each: f"{each[:-3]}_ms" for each in spans})
 

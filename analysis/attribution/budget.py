@@ -55,15 +55,15 @@ class Budget:
         return tidy[columns].sort_values("step", kind="stable", ignore_index=True)
 
     @cached_property
-    def parts_ms(self) -> pd.Series:
+    def parts_ms(self) -> dict[str, float]:
         """The mean step, by the parts that were measured."""
-        parts = self.charges.columns[2:]
-        return pd.Series([self.charges[part].to_numpy().sum(dtype=float) for part in parts], parts) / len(self.lengths)
+        _, _, *charged = arrays(self.charges).items()
+        return {part: float(values.sum(dtype=float)) / len(self.lengths) for part, values in charged}
 
     @cached_property
     def causes_ms(self) -> dict[str, float | None]:
         """The mean step, by cause. None is not measured."""
-        return dict.fromkeys(CAUSES) | self.parts_ms.groupby(CAUSE_OF_PART).sum().to_dict()
+        return dict.fromkeys(CAUSES) | pd.Series(self.parts_ms).groupby(CAUSE_OF_PART).sum().to_dict()
 
     @property
     def per_step(self) -> np.ndarray:
@@ -126,14 +126,14 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     steps = trial.measures("steps", without=["start_ns"])
     if "step_ns" not in steps or (grid := measured_grid(steps)) is None:
         return None
-    recorded, extents = grid.laid_out(steps), {"steps": _extent(steps)}
+    recorded, extents = grid.laid_out(steps), {"steps": _extent(steps, grid)}
     del steps
     batches = without_false_storage(trial, trial.measures("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
     if window := profiled.window_of(trial):
         profiled.correct_own_time(trial, window, grid, own)
     collectives = trial.measures("collectives", without=["start_ns"])
-    extents |= {"batches": _extent(batches), "collectives": _extent(collectives)}
+    extents |= {"batches": _extent(batches, grid), "collectives": _extent(collectives, grid)}
     matched = match(collectives, grid, queued_share(own, grid))
     del collectives
     complete = note_gaps(trial, extents, grid.ranks, grid.steps, recorded)
@@ -166,6 +166,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     return Budget(trial.id, grid, complete, recorded, own, arrays(batches), matched, last, charges, lengths)
 
 
-def _extent(rows: pd.DataFrame) -> pd.Series:
-    """Each rank's last step in a table."""
-    return rows["step"].groupby(rows["rank"]).max()
+def _extent(rows: pd.DataFrame, grid: Grid) -> np.ndarray:
+    """The last step that each of the grid's ranks has in a table, or -2."""
+    last = np.full(grid.ranks[-1] + 2, -2, np.int32)
+    np.maximum.at(last, np.minimum(rows["rank"].to_numpy(), len(last) - 1), rows["step"].to_numpy())
+    return last[grid.ranks]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
 
 from ..wording import ranks_text
 from .trial import StoredTrial
@@ -11,16 +10,15 @@ from .trial import StoredTrial
 
 def note_gaps(
     trial: StoredTrial,
-    extents: Mapping[str, pd.Series],
+    last: Mapping[str, np.ndarray],
     ranks: np.ndarray,
     steps: np.ndarray,
     recorded: Mapping[str, np.ndarray],
 ) -> bool:
     """Add notes to the trial, and return whether all its ranks have steps.
 
-    `extents` has each rank's last step in each table. `recorded` is the steps table, as `ranks` x `steps`.
+    `last` has each rank's last step in each table. `recorded` is the steps table, as `ranks` x `steps`.
     """
-    last = {table: extent.reindex(ranks, fill_value=-2).to_numpy() for table, extent in extents.items()}
     lacking = {"ranks": ~np.isin(ranks, list(trial.ranks))}
     for table, part in (("collectives", "comm"), ("batches", "data")):
         if part in recorded and (table, trial.run["source"]) != ("batches", "import"):

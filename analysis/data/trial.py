@@ -14,7 +14,7 @@ from stallscope.errors import InputError
 from stallscope.schema import Settings
 from stallscope.schema.facts import Loader, Machine, Model, RankError
 from stallscope.schema.records import PEER_GONE, Effect, Failure, RankRecord, RunRecord, TrialRecord
-from stallscope.schema.tables import TABLES
+from stallscope.schema.tables import TABLES, is_duration
 from stallscope.store.files import open_run, read_json
 from stallscope.store.layout import TrialFolder
 from stallscope.store.parquet import read_tables
@@ -23,7 +23,7 @@ from ..wording import ranks_text
 from .records import Record, checked
 
 Columns = dict[str, np.ndarray]
-_WORTH_RELEASING_BYTES = 2**20
+_WORTH_RELEASING_ROWS = 2**18
 
 
 @dataclass
@@ -131,8 +131,8 @@ class StoredTrial:
                 columns[name] = pd.Categorical.from_codes(text.indices.to_numpy(), text.dictionary.to_pylist())
             elif values.null_count < max(1, len(values)):
                 filled = values.fill_null(pa.scalar(0).cast(values.type)) if values.null_count else values
-                columns[name] = _unrepeated(filled.to_numpy())
-            if values.nbytes > _WORTH_RELEASING_BYTES:
+                columns[name] = _unrepeated(np.asarray(filled.to_numpy(), np.float32 if is_duration(name) else None))
+            if len(values) > _WORTH_RELEASING_ROWS:
                 pa.default_memory_pool().release_unused()
         return pd.DataFrame(columns, copy=False)
 

@@ -116,3 +116,8 @@ TABLES = {"steps": STEPS, "collectives": COLLECTIVES, "batches": BATCHES, "sampl
 
 OWN_PROCESS = -1
 NO_BATCH = -2
+
+
+def is_duration(column: str) -> bool:
+    """Whether a column holds lengths of time, as against times of day or anything else."""
+    return column.endswith("_ns") and not column.endswith(("start_ns", "time_ns"))

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stallscope.schema.tables import TABLES
+from stallscope.schema.tables import TABLES, is_duration
 
 from .files import replacing
 
+_LONG_FILE_ROWS = 2**16
 _REQUIRED = {table: {column.name for column in columns if column.required} for table, columns in TABLES.items()}
 
 
@@ -47,22 +48,17 @@ def read_tables(
 ) -> tuple[pa.Table, list[Path]]:
     """The rows of all files that can be read, and the files that cannot. A column that a file lacks is null.
 
-    `compact` gives durations as float32, which is half the memory and exact to seven digits.
+    With `compact`, a long file's durations are float32, which is half the memory and exact to seven digits.
     """
     names = list(columns or arrow_schema(table).names)
     stored = pa.schema(map(arrow_schema(table).field, names))
-    durations = [compact and name.endswith("_ns") and not name.endswith(("start_ns", "time_ns")) for name in names]
-    schema = pa.schema(f.with_type(pa.float32()) if small else f for f, small in zip(stored, durations, strict=True))
+    narrow = pa.schema(field.with_type(pa.float32()) if is_duration(field.name) else field for field in stored)
 
-    def conformed(rows: pa.RecordBatch) -> pa.Table:
-        if not rows.schema.equals(stored):
-            arrays = [rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in names]
-            rows = pa.RecordBatch.from_arrays(arrays, names=names).cast(stored)
-        narrowed = [
-            values.cast(pa.float32(), safe=False) if small else values
-            for values, small in zip(rows.columns, durations, strict=True)
-        ]
-        return pa.Table.from_arrays(narrowed, schema=schema)
+    def conformed(rows: pa.Table) -> pa.Table:
+        if rows.schema.equals(stored):
+            return rows
+        arrays = [rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in names]
+        return pa.Table.from_arrays(arrays, names=names).cast(stored)
 
     def read(path: Path) -> pa.Table | None:
         try:
@@ -70,8 +66,11 @@ def read_tables(
                 file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
                 if not _REQUIRED[table].issubset(file.schema.names):
                     return None
-                parts = [conformed(rows) for rows in file.iter_batches(columns=names, use_threads=False)]
-            found = pa.concat_tables(parts or [schema.empty_table()])
+                if compact and file.metadata.num_rows > _LONG_FILE_ROWS:
+                    pieces = (pa.table(rows) for rows in file.iter_batches(columns=names, use_threads=False))
+                    found = pa.concat_tables(conformed(rows).cast(narrow, safe=False) for rows in pieces)
+                else:
+                    found = conformed(file.read(names, use_threads=False))
             return found if len(found) == file.metadata.num_rows and _is_sound(found, table, path) else None
         except (OSError, ValueError, pa.ArrowException):
             return None
@@ -83,7 +82,9 @@ def read_tables(
         parts = [read(path) for path in paths]
     whole = [part for part in parts if part is not None]
     damaged = [path for path, part in zip(paths, parts, strict=True) if part is None]
-    return pa.concat_tables(whole or [schema.empty_table()]), damaged
+    if any(part.schema != stored for part in whole):
+        whole = [part.cast(narrow, safe=False) for part in whole]
+    return pa.concat_tables(whole or [stored.empty_table()]), damaged
 
 
 def _is_sound(rows: pa.Table, table: str, path: Path) -> bool:
