@@ -7,7 +7,7 @@ from stallscope.schema.prediction import Prediction, Tuning
 from stallscope.schema.report import Comparison, ConfigReport, Report, Times, total
 
 from .. import wording
-from . import budgets, figures, findings, resources, studies, summary
+from . import budgets, figures, findings, lines, resources, studies, summary
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels
 from .prediction import of_prediction
@@ -27,14 +27,20 @@ def of_report(report: Report, brief: bool = True) -> Document:
     """A brief one is for a terminal or a pull request. The full one has sections that hold only charts."""
     configs, trials = report.configs, report.trials
     labels, ordered = Labels(configs), budgets.in_order(configs)
+    subject = summary.subject(report)
     steps = [*_step_sections(report, labels, brief), Section("difference", "From the baseline")]
+    starting = budgets.startup(ordered, brief)
+    if subject:
+        title = "Lines" + f" of {subject.id}" * (len(configs) > 1)
+        steps.append(Section("lines", title, lines.of_steps(subject, brief)))
+        starting += lines.of_startup(subject, budgets.startup_total(subject), brief)
     lessons = [*studies.sections(report, brief), Section("findings", "Findings", findings.findings(configs, brief))]
     sections = lessons + steps if len(configs) > budgets.MANY else steps + lessons  # long tables would bury them
     sections += [
         Section("ranks", "Ranks and steps"),
         Section("gpu", "GPU", resources.gpus(ordered, brief)),
         Section("profile", "Profiled steps", resources.profiled(ordered)),
-        Section("startup", "Start-up", budgets.startup(ordered, brief)),
+        Section("startup", "Start-up", starting),
     ]
     if not brief:
         sections += [
@@ -85,6 +91,7 @@ def of_comparison(comparison: Comparison) -> Document:
         Section(
             "budget", "Difference by cause", [_by_part("cause", base.budget_ms, new.budget_ms, comparison.delta_ms)]
         ),
+        Section("lines", "Lines that got slower", lines.slower(comparison.lines, base.mean_ms)),
         Section("findings", "Findings that are new", findings.findings([fresh], brief=True)),
     ]
     if total(base.startup_ms) and total(new.startup_ms):
@@ -104,10 +111,12 @@ def _outcome(comparison: Comparison) -> Card:
         False: Text("No clear difference", "strong"),
         None: Text("Too few repeats to be sure", "strong"),
     }[comparison.significant]
-    lines = [("", comparison.summary)]
+    said = [("", comparison.summary)]
+    if slower and comparison.significant is not False:
+        said += [("Where", lines.sentence(line, line.delta_ms)) for line in comparison.lines[:1]]
     for label, settings in (("Changed", comparison.changed), ("No effect", comparison.without_effect)):
-        lines += [(label, wording.assignments(settings))] if settings else []
-    return Card(title, lines)
+        said += [(label, wording.assignments(settings))] if settings else []
+    return Card(title, said)
 
 
 def _sides(base: ConfigReport, new: ConfigReport) -> Table:

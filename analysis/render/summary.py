@@ -11,6 +11,7 @@ from . import figures
 from .blocks import Block, Card, Text
 from .findings import advice
 from .labels import Labels
+from .lines import guilty, sentence
 
 
 def subject(report: Report) -> ConfigReport | None:
@@ -78,7 +79,8 @@ def _what_to_change(config: ConfigReport) -> list[tuple[str, str]]:
 def _verdict(report: Report, config: ConfigReport) -> Card:
     verdict, named = config.verdict, verdict_text(config.verdict)
     aside = "" if len(report.configs) == 1 else f"the baseline, {config.id}" if config.baseline else config.id
-    return Card(Text(f"Verdict: {named.text}", "strong", named.cause), [("", verdict.summary)], aside)
+    where = [("Where", sentence(line))] if (line := guilty(config)) else []
+    return Card(Text(f"Verdict: {named.text}", "strong", named.cause), [("", verdict.summary), *where], aside)
 
 
 def _best(report: Report, labels: Labels) -> Card:

@@ -12,6 +12,7 @@ from stallscope.schema.report import ComparedConfig, Comparison, TrialReport
 
 from ..attribution.budget import budget_of
 from ..comparison.difference import change_between, difference
+from ..comparison.lines import slower_lines
 from ..comparison.repeats import Repeats, repeats_among
 from ..data.trial import load_run
 from .configs import config_report
@@ -47,6 +48,7 @@ def compare_runs(
         format=FORMAT,
         base=before.config,
         new=after.config,
+        lines=slower_lines(before.config, after.config, before.trials, after.trials),
         warnings=[*before.warnings, *after.warnings, *_unlike(before, after)],
     )
 

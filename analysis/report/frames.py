@@ -29,7 +29,7 @@ def configs(report: Report, settings_type: type | None = None) -> pd.DataFrame:
         _by_cause([each and each.delta_ms for each in found]).add_prefix("delta_").add_suffix("_ms"),
     )
     void = [" ".join(config.void_settings) for config in entries]
-    return pd.concat(parts, axis=1).assign(without_effect=void, source=report.source)
+    return pd.concat(parts, axis=1).assign(without_effect=void, source=report.source, verdict_where=_where(entries))
 
 
 def trials(report: Report) -> pd.DataFrame:
@@ -37,7 +37,9 @@ def trials(report: Report) -> pd.DataFrame:
     entries = report.trials
     names = _columns(entries, "id", "config", "repeat").rename(columns={"id": "trial"})
     frame = pd.concat((names, _settings(report, entries), _columns(entries, "status"), _measures(entries)), axis=1)
-    return frame.assign(failure=[trial.failure and trial.failure["message"] for trial in entries])
+    return frame.assign(
+        failure=[trial.failure and trial.failure["message"] for trial in entries], verdict_where=_where(entries)
+    )
 
 
 def budgets(report: Report) -> pd.DataFrame:
@@ -77,6 +79,10 @@ def _settings(report: Report, entries: Entries, dtype: type | None = None) -> pd
     keys = dict.fromkeys(key for config in report.configs for key in config.settings)
     columns = {key: [entry.settings.get(key) for entry in entries] for key in keys}
     return pd.DataFrame(columns, range(len(entries)), dtype=dtype)
+
+
+def _where(entries: Entries) -> list[str | None]:
+    return [f"{place.file}:{place.line}" if (place := entry.verdict.where) else None for entry in entries]
 
 
 def _measures(entries: Entries) -> pd.DataFrame:

@@ -32,6 +32,12 @@ class Line(Place, kw_only=True):
         return Place(self.file, self.line, self.function)
 
 
+class SlowerLine(Line, kw_only=True):
+    """A line of the new run, and how much more the step loses to it than in the base."""
+
+    delta_ms: float
+
+
 class FoldedStack(Struct):
     """Time per step in one call stack, for a flame graph. A cause's stacks add up to its time in the budget.
 

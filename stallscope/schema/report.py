@@ -8,7 +8,7 @@ from msgspec import Struct
 from . import Settings
 from .facts import Machine
 from .gpu_report import GpuSummary
-from .lines import ComputeSplit, FoldedStack, Line, Place
+from .lines import ComputeSplit, FoldedStack, Line, Place, SlowerLine
 from .records import Effect, Failure
 from .studies import Basis, Interval, Studies
 
@@ -264,5 +264,6 @@ class Comparison(Difference, kw_only=True):
     format: int
     base: ComparedConfig
     new: ComparedConfig
+    lines: list[SlowerLine]
     warnings: list[str]
     gate: Gate | None = None

@@ -17,10 +17,10 @@ from stallscope.schema.report import Comparison, Report
 from ...data.trial import load_run
 from ...report.build import report_on
 from ...report.closeup import Closeups
-from .. import blocks, document
+from .. import blocks, budgets, document
 from ..labels import Labels
 from ..strict_json import plain
-from . import budget_charts, rank_charts, study_charts
+from . import budget_charts, flame_graph, rank_charts, study_charts
 from .figure import Panel
 
 _HERE = Path(__file__).parent
@@ -36,6 +36,7 @@ def of_run(path: Path) -> tuple[Report, str]:
     panels = {
         "budget": budget_charts.budgets(configs, labels, len(report.configs)),
         "difference": budget_charts.differences(configs, labels, report.best),
+        "lines": flame_graph.panel(configs[: budgets.MANY], labels),
         "startup": budget_charts.startup(configs, labels),
         "memory": budget_charts.memory(configs, labels),
         "ranks": rank_charts.panel(configs, labels, closeups),

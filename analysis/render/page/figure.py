@@ -29,9 +29,9 @@ def one_view(*figures: Figure) -> Panel:
     return Panel({"": list(figures)})
 
 
-def label(text: str) -> str:
+def label(text: str, whole: bool = False) -> str:
     """Plotly reads some HTML in its labels."""
-    short = text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
+    short = text if whole or len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
     return html.escape(printable(short), quote=False)
 
 

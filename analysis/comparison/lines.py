@@ -1,0 +1,55 @@
+"""The lines that got slower between two runs, whose files may have been moved and edited."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import pandas as pd
+from msgspec.structs import asdict
+
+from stallscope.schema.lines import Line, SlowerLine
+from stallscope.schema.report import ConfigReport, TrialReport
+
+from .statistics import SMALLEST_EFFECT, Estimate, weighted_sum
+
+Key = tuple[str, str, str]  # the file's name, the function, and the line's text
+
+
+def slower_lines(
+    base: ConfigReport, new: ConfigReport, base_trials: Sequence[TrialReport], new_trials: Sequence[TrialReport]
+) -> list[SlowerLine]:
+    """The new config's lines that cost more than they did, beyond the noise of the repeats, largest change first.
+
+    The base is scaled to the new batch. Nothing can be said against a base whose stacks were not sampled.
+    """
+    if not any(stack.frames for stack in base.stacks):
+        return []
+    scale = new.samples_per_step / base.samples_per_step if new.samples_per_step and base.samples_per_step else 1
+    before, after = _by_line(base_trials) * scale, _by_line(new_trials)
+    found = []
+    for key, line in {_key(line): line for line in reversed(new.lines)}.items():
+        was = before.reindex(columns=[_predecessor(line, base.lines, new.lines)], fill_value=0).iloc[:, 0]
+        sides = Estimate.of(was), Estimate.of(after[key])
+        noise = weighted_sum([(-1, sides[0]), (1, sides[1])]).margin if all(side.freedom for side in sides) else 0
+        if (delta_ms := sides[1].mean - sides[0].mean) > max(noise, SMALLEST_EFFECT * base.mean_ms):
+            found.append(SlowerLine(**asdict(line), delta_ms=delta_ms))
+    return sorted(found, key=lambda line: -line.delta_ms)
+
+
+def _key(line: Line) -> Key:
+    return PurePath(line.file).name, line.function, "".join((line.source or str(line.line)).split())
+
+
+def _by_line(trials: Sequence[TrialReport]) -> pd.DataFrame:
+    """Milliseconds per step, with a row for each trial and a column for each key."""
+    rows = [(place, _key(line), line.ms) for place, trial in enumerate(trials) for line in trial.lines]
+    spent = pd.DataFrame(rows, columns=["trial", "key", "ms"]).groupby(["trial", "key"])["ms"].sum()
+    return spent.unstack(fill_value=0).reindex(range(len(trials)), fill_value=0).astype(float)
+
+
+def _predecessor(line: Line, base: Sequence[Line], new: Sequence[Line]) -> Key:
+    """The same text in the same function. Failing that, a line there that is gone, and that made the same call."""
+    key, kept = _key(line), {_key(each) for each in new}
+    if line.callee is None or any(_key(each) == key for each in base):
+        return key
+    edited = (_key(each) for each in base if each.callee == line.callee and _key(each) not in kept)
+    return next((each for each in edited if each[:2] == key[:2]), key)
