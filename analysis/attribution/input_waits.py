@@ -35,9 +35,15 @@ def split_waits(table: pd.DataFrame, prefetch: int) -> Columns:
     starting = np.where(from_worker & batches["first"], np.clip(begins, 0, wait), 0)
     starting = np.where(worker == NO_BATCH, wait, starting)
     moving = np.where(from_worker, wait - np.clip(begins + span, 0, wait), 0)
+    work = batches
+    if from_worker.any():
+        work, never_idle = _work_since_falling_behind(batches, span, prefetch)
+        # A worker that never rests sets the pace, however long the handover takes, and that is slow while its fetch
+        # holds the GIL. Only its own time in sending is then the transfer's.
+        upkeep = batches.get("upkeep_cpu_ns", 0)
+        moving = np.where(never_idle, moving * (upkeep / np.maximum(span + upkeep, 1)), moving)
     making = wait - starting - moving
 
-    work = _work_since_falling_behind(batches, span, prefetch) if from_worker.any() else batches
     all_work = np.maximum(sum(work[column] for column in FETCH_COLUMNS.values()), 1)
     parts = {part: making * (work[column] / all_work) for part, column in FETCH_COLUMNS.items()}
 
@@ -54,8 +60,11 @@ def split_waits(table: pd.DataFrame, prefetch: int) -> Columns:
     return parts
 
 
-def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int) -> Columns:
-    """A batch is asked of its worker `prefetch` batches ahead, so any of those made without a pause delays it."""
+def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int) -> tuple[Columns, np.ndarray]:
+    """A batch is asked of its worker `prefetch` batches ahead, so any of those made without a pause delays it.
+
+    Returns that work, and whether the worker had gone without a pause for longer than filling its queue explains.
+    """
     order = np.lexsort([batches[name] for name in ("worker", "loader", "rank")])
     span = span[order]
     pause = np.diff(batches["fetch_start_ns"][order]).astype(np.float32) - span[:-1]
@@ -67,10 +76,13 @@ def _work_since_falling_behind(batches: Columns, span: np.ndarray, prefetch: int
     unbroken &= batches["worker"][order] > OWN_PROCESS
 
     index = np.arange(len(order))
-    window_start = np.maximum(np.maximum.accumulate(np.where(unbroken, 0, index)), index + 1 - prefetch)
+    last_pause = np.maximum.accumulate(np.where(unbroken, 0, index))
+    window_start = np.maximum(last_pause, index + 1 - prefetch)
+    never_idle = np.empty(len(order), bool)
+    never_idle[order] = index - last_pause >= max(prefetch, 1)
     work = {}
     for column in FETCH_COLUMNS.values():
         running = np.append(0, np.cumsum(batches[column][order], dtype=float))
         work[column] = np.empty(len(order), np.float32)
         work[column][order] = running[1:] - running[window_start]
-    return work
+    return work, never_idle
