@@ -124,7 +124,7 @@ def memory(scratch: Path) -> dict[str, bool]:
 def gpu(scratch: Path) -> dict[str, bool]:
     with contending(["plain", "stallscope"], scratch, 0, 1, GPU_JOB) as jobs:
         untraced, traced = (block(job, 1) for job in jobs.values())
-        plain, added = added_ms(jobs, 20, 100)
+        plain, added = added_ms(jobs, 50, 20)
     events, cost = traced["events"] - untraced["events"], added["stallscope"]
     return {
         "tracing makes no sync: the host ran 5 steps ahead of a kernel that held the GPU": not traced["synced"],

@@ -28,7 +28,16 @@ from ..recording.timeline import (
     ToDevice,
 )
 from .api import Cuda, DriverUse
-from .charge import HOST_PASSES, LOADING, STALLS, device_collectives, device_totals, find_copy_wait, undecided_ns
+from .charge import (
+    COMPUTE,
+    HOST_PASSES,
+    LOADING,
+    STALLS,
+    device_collectives,
+    device_totals,
+    find_copy_wait,
+    undecided_ns,
+)
 from .clock import DeviceClock, History, Segment, SideCopy
 from .driver_calls import DriverCalls, estimate_driver_time
 from .tallies import Call, Tallies
@@ -39,6 +48,7 @@ _RECENT_COPIES = 64
 _DRAIN_S = 5.0
 _CALIBRATE_EVERY_NS = 50_000_000
 # An event costs microseconds, so a shorter stay than this in a phase between the passes joins the next segment.
+# From one pass to the next, no time changes its cause that way, so a stay of up to SHORT_NS does.
 _BRIEF_NS = 50_000
 _ALWAYS_BEGINS = frozenset((FORWARD, COMM, H2D, CUDA_CONTEXT))
 _ALWAYS_ENDS = _ALWAYS_BEGINS | {OPTIMIZER}
@@ -105,7 +115,9 @@ class DeviceTimeline:
             self._marking = False
 
     def _needs_event(self, ended: int, begun: int) -> bool:
-        if begun in _ALWAYS_BEGINS or ended in _ALWAYS_ENDS or ended == begun or self._unmarked_ns >= _BRIEF_NS:
+        if begun in _ALWAYS_BEGINS or ended in _ALWAYS_ENDS or ended == begun:
+            return True
+        if self._unmarked_ns >= (SHORT_NS if ended in COMPUTE and begun in COMPUTE else _BRIEF_NS):
             return True
         # A wait for a side copy must have a segment of its own, and every step needs one.
         return ended != TRACER and (self.has_side_copies or (begun == TRACER and not self.segments))
@@ -119,7 +131,7 @@ class DeviceTimeline:
         self.segments.append(segment)
         if ended == BACKWARD or (ended == COMM and begun == BACKWARD):
             # Autograd's own thread does the work, and the training thread's wait for it is no stall.
-            queued = sum([runq for _, runq in self._autograd.advance()]) if span_ns >= SHORT_NS else 0
+            queued = sum([runq for _, runq in self._autograd.advance()]) if span_ns >= 2 * SHORT_NS else 0
             segment.stalls = (min(span_ns, stalls[0] + queued), *stalls[1:-1], 0)
         self._driver.observe(segment)
         if begun == FORWARD:

@@ -14,7 +14,7 @@ from .clock import Segment
 # A reading costs tens of microseconds. So it is taken after a segment that is longer than usual, or after every
 # segment that can hold a call while the allocators keep making them.
 _SHORTEST_CALL_NS = 100_000
-_LONGER_BY_NS, _LONGER_BY_SHARE = 300_000, 0.25
+_LONGER_BY_NS, _LONGER_BY_SHARE = 1_000_000, 0.25
 
 
 class DriverCalls:
@@ -26,18 +26,19 @@ class DriverCalls:
 
     def observe(self, segment: Segment) -> None:
         """Note the calls of a segment that the host has just left."""
-        if segment.host_ns < _SHORTEST_CALL_NS:
+        if segment.host_ns < (_SHORTEST_CALL_NS if self._expecting else _LONGER_BY_NS):
+            self._host_ns[segment.phase, segment.next_phase] = segment.host_ns
             return
         kind = segment.phase, segment.next_phase
-        usual = self._host_ns.get(kind)
-        if self._expecting or usual is None or segment.host_ns > usual * (1 + _LONGER_BY_SHARE) + _LONGER_BY_NS:
+        usual, own_ns = self._host_ns.get(kind), segment.host_ns - segment.stalls[0]  # less its wait for a core
+        if self._expecting or usual is None or own_ns > usual * (1 + _LONGER_BY_SHARE) + _LONGER_BY_NS:
             before, self._last = self._last, self._cuda.driver_use(self._index)
             if self._last != before:
                 used = self._last.since(before)
                 segment.driver_calls, segment.driver_ns = used.device_calls, min(used.pinned_ns, segment.host_ns)
                 self._expecting = True
                 return
-        self._host_ns[kind] = segment.host_ns
+        self._host_ns[kind] = own_ns
 
     def step_ended(self, *, read: bool) -> DriverUse:
         """The calls since the previous step ended. Without `read`, quick ones may be left to a later step."""
