@@ -1,12 +1,13 @@
 """The record of what became of each setting. A setting counts as missed until it is seen to take effect."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from stallscope.schema import Settings, Value
 from stallscope.schema.records import Effect
+
+from ..log import warn
 
 _final_checks: list[Callable[[], None]] = []
 
@@ -52,7 +53,7 @@ class EffectLog:
         if key in self:
             self.missed(key, why)
             del self._settings[key]
-            print(f"stallscope: {key} has no effect: {why}", file=sys.stderr)
+            warn(f"{key} has no effect: {why}")
 
     @contextlib.contextmanager
     def guard(self, *keys: str) -> Iterator[None]:

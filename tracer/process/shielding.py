@@ -1,17 +1,13 @@
 """Keeps the supervisor's own failures, and storage that does not answer, away from the job."""
 
 import errno
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from stallscope import verbose
 
-
-def warn(text: str) -> None:
-    with suppress(OSError, ValueError):  # the job's log may be on the same full disk
-        print(f"stallscope: {text}", file=sys.stderr, flush=True)
+from ..log import warn as warn
 
 
 def attempt(action: Callable[[], object], patience_s: float | None = None) -> Exception | None:
@@ -41,5 +37,6 @@ def attempt(action: Callable[[], object], patience_s: float | None = None) -> Ex
 def reason(error: Exception) -> str:
     """An error in a few words. Under `--verbose` this also prints its traceback."""
     with suppress(OSError, ValueError):
-        verbose.show_traceback(error)
+        if verbose.enabled():
+            verbose.show_error(error)
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

@@ -1,12 +1,10 @@
 """Appends a rank's rows to its spool, and keeps its record there up to date."""
 
 import os
-import sys
 import time
 import traceback
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from stallscope.schema.records import RankRecord
 from stallscope.schema.spool import BATCH_ROW, COLLECTIVE_ROW, STEP_ROW, trace_path
 from stallscope.store.spool_records import write_record
 
+from ..log import warn
 from .timeline import Timeline
 
 _FLUSH_EVERY_NS = 50_000_000  # a killed rank loses at most this much
@@ -97,8 +96,7 @@ class Recorder:
         notes = self.record["unsupported"] if blinding else self.record["notes"]
         if text not in notes:
             notes.append(text)
-            with suppress(OSError, ValueError):  # the script's log may be full, or closed
-                print(f"stallscope: rank {self.record['rank']}: {text}", file=sys.stderr)
+            warn(f"rank {self.record['rank']}: {text}")
             self.save_record()
 
     def note_failure(self, part: str, error: Exception, *, blinding: bool = False) -> None:

@@ -22,13 +22,13 @@ def test_settings_that_need_no_patch_leave_torch_alone():
     assert [dict(vars(owner)) for owner in owners] == before
 
 
-def test_an_override_that_fails_turns_itself_off_and_says_so(monkeypatch, capsys):
+def test_an_override_that_fails_turns_itself_off_and_says_so(monkeypatch, capfd):
     monkeypatch.delattr(distributed_c10d, "_new_process_group_helper")
     effects = {}
     overrides.install({"network.bandwidth": "1Gbit"}, effects)
     assert not effects["network.bandwidth"]["applied"]
     assert "AttributeError" in effects["network.bandwidth"]["note"]
-    assert "network.bandwidth has no effect" in capsys.readouterr().err
+    assert "network.bandwidth has no effect" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

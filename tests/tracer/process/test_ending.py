@@ -133,6 +133,18 @@ def test_a_spool_with_no_room_at_all_is_named_too(tmp_path):
     assert trial["steps"] == 0 and any("spool" in note for note in trial["notes"])
 
 
+@pytest.mark.parametrize("trouble", ["import torch", "open('run/run.json', 'w').write('{')"])
+def test_a_warning_that_the_jobs_log_has_no_room_for_leaves_the_exit_code(tmp_path, trouble):
+    (tmp_path / "torch.py").touch()  # a torch in which the probes find nothing
+    (tmp_path / "s.py").write_text(trouble)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "w") as log:
+        for _ in range(2):  # the second start finds what the first has damaged
+            command = [*TRACE, "--out", "run", "s.py"]
+            done = subprocess.run(command, cwd=tmp_path, env=env | {"STALLSCOPE_JOB_ID": "a"}, stderr=log)
+            assert done.returncode == 0
+
+
 def test_storage_that_does_not_answer_is_left_behind():
     reader, writer = os.pipe()
     assert isinstance(attempt(lambda: os.read(reader, 1), patience_s=0.01), TimeoutError)
