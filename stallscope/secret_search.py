@@ -62,6 +62,8 @@ _VALUE = re.compile(
     r"""|(?:(?i:basic|bearer|token) +)?((?:(?!,[\w.-]+[:=])[^\s;&"']){1,4096}(?<![,)}\]]))"""
 )
 _ASSIGNMENT = re.compile(r"([-+~]*[\w.-]+)=(.*)", re.DOTALL)
+# Arguments within one value, as in `--opts "WANDB.API_KEY x"`. Unlike a word of prose, the name has punctuation.
+_NAME_AND_WORD = re.compile(r"""(?<![^\s="'])(?=\w{0,80}[._-][\w-])([\w.-]{2,80}+) +(?=["']?([^\s"']+))""")
 _FURTHER_ASSIGNMENT = re.compile(r"[,;&\s][\w.-]+=")
 
 
@@ -70,6 +72,8 @@ def find_secrets(variables: Mapping[str, str], args: Sequence[str]) -> set[str]:
     found = {value for name, value in variables.items() if _is_secret(name, value, _secrecy_of_variable(name))}
     found.update(_named_in(args))
     for text in (*variables.values(), *args):
+        for name, value in _NAME_AND_WORD.findall(text):
+            found.update(_named_in([name, value]))
         found.update(text[start:end] for start, end, _ in secret_spans(text))
     return found
 

@@ -24,6 +24,9 @@ NAMED = [
     "--api-keys {}",
     "--opts SOLVER.LR 0.1 WANDB.API_KEY {} SEED 1",
     "--opts password {}",
+    "--opts 'SOLVER.LR 0.1 WANDB.API_KEY {} SEED 1'",
+    "--opts='WANDB.API_KEY {}'",
+    "--extra-args '--fast --api-key {}'",
     "++logger.wandb.apiKey={}",
     "model.token={}",
     "--url https://{}@github.com/a/b",
@@ -64,6 +67,7 @@ ORDINARY = """
     --image torch:2.13@sha256:0123456789abcdef --metric val:recall@10 --run task-abcdefghijklmnopqrstuvwxyz
     --revision 0123456789abcdef0123456789abcdef01234567 --token ${HF_TOKEN} model.max_tokens=2048 data.key=text
     --config '{"max_tokens": 512, "pad_token": "padding", "key": "text"}' --prompt 'the bearer of news'
+    --title 'The Secret Garden' --notes 'predicts one token. Afterwards stops' --opts 'MODEL.PAD_TOKEN padding'
 """
 
 
