@@ -12,9 +12,12 @@ from pathlib import Path
 from stallscope.errors import StallscopeError
 from stallscope.launcher.files import landlock, overlay
 from stallscope.launcher.files.confinement import Confinement
-from stallscope.launcher.files.scope import SYSTEM, checkpoint_folder, is_within, survey
+from stallscope.launcher.files.scope import checkpoint_folder, is_within, survey
 from stallscope.launcher.files.scratch import remove_scratch
 from stallscope.launcher.files.watch import Watcher
+
+# A path may itself hold the separators of the later ones.
+_SEPARATORS = [re.compile(pattern) for pattern in (r"^[^=]*=", r"[=,]", r"""["']""", r"""[=,"'\[\]{}\s]""")]
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ class Protections:
         # A data set that holds the working folder or the script does not lift their guard.
         data = [path for path in map(os.path.realpath, data) if not any(is_within(each, [path]) for each in own)]
         allowed = frozenset((*data, *map(os.path.realpath, writable)))
-        words = (part for arg in args for part in (arg, *re.split("[=,]", arg)) if part)
-        paths = {os.path.realpath(path) for word in words if os.path.exists(path := _path(workdir, word))}
-        named = (self._checkpoint_folder(path) for path in paths - {*SYSTEM} if not is_within(path, allowed))
+        paths = [path for path in _paths_in(args, workdir) if not is_within(os.path.realpath(path), allowed)]
+        # A missing path is remembered too: the checkpoints that a trial saves there are not the user's.
+        named = filter(None, map(self._checkpoint_folder, paths))
         _make_missing(allowed, data)
-        return self._protection(workdir, frozenset((*own, *filter(None, named))), allowed, temporary)
+        return self._protection(workdir, frozenset((*own, *named)), allowed, temporary)
 
     def environment(self, protection: Protection, temporary: str) -> dict[str, str]:
         """Another TMPDIR, where the guard would not let the script create files in its own."""
@@ -82,8 +85,11 @@ class Protections:
         return Protection(replace(confinement, guard="watch"), why, Watcher(scope, folders))
 
 
-def _path(workdir: str, word: str) -> str:
-    return os.path.join(workdir, os.path.expanduser(word.removeprefix("file://")))
+def _paths_in(args: list[str], workdir: str) -> set[str]:
+    """All that may be a path: each argument, and its parts, as in `--out=a`, `dirs=[a,b]` or `{"out": "a"}`."""
+    parts = {part for arg in args for pattern in _SEPARATORS for part in pattern.split(arg)} - {"/"}
+    words = filter(None, {*args, *parts})
+    return {os.path.join(workdir, os.path.expanduser(word.removeprefix("file://"))) for word in words}
 
 
 def _make_missing(paths: Iterable[str], folders: list[str]) -> None:

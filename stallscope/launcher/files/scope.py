@@ -1,4 +1,4 @@
-"""Which folders a trial may not change. All paths here are absolute and free of links."""
+"""Which folders a trial may not change. All paths here are absolute, and a scope's are free of links."""
 
 import itertools
 import os
@@ -49,16 +49,24 @@ class Scope:
 
 
 def checkpoint_folder(path: str) -> str | None:
-    """The folder to guard where a script is given this path: one that holds checkpoints, or that of a checkpoint."""
-    if os.path.isfile(path):
-        return os.path.dirname(path) if _CHECKPOINT.fullmatch(os.path.basename(path)) else None
-    waiting, left = deque([path]), _SEARCHED_ENTRIES
+    """The folder to guard where a script is given this path: one that holds checkpoints, or that of a checkpoint.
+
+    Both the path and the way from it to a checkpoint may go through links.
+    """
+    real = os.path.realpath(path)
+    if os.path.isfile(real):
+        named = (each for each in (path, real) if _CHECKPOINT.fullmatch(os.path.basename(each)))
+        return next((os.path.realpath(os.path.dirname(each)) for each in named), None)
+    waiting, searched, left = deque([real]), set(SYSTEM), _SEARCHED_ENTRIES
     while waiting and left:
-        found = entries(waiting.popleft(), left)
+        if not os.path.isdir(folder := waiting.popleft()) or (folder := os.path.realpath(folder)) in searched:
+            continue
+        searched.add(folder)
+        found = entries(folder, left)
         if any(_CHECKPOINT.fullmatch(entry.name) for entry in found):
-            return path
+            return real
         left -= len(found)
-        waiting += (entry.path for entry in found if entry.is_dir(follow_symlinks=False) and entry.path not in SYSTEM)
+        waiting += (entry.path for entry in found if entry.is_symlink() or entry.is_dir())
     return None
 
 
@@ -85,7 +93,8 @@ def survey(
                     waiting += [target] * (holder == target)
             elif entry.is_dir() and entry.path not in skipped:
                 waiting.append(entry.path)
-    guarded = _outermost(_gathered(_outermost(roots, skipped)), skipped)
+    tops = _outermost(roots, skipped)
+    guarded = _outermost(tops | _gathered(tops), skipped)  # a gathered folder does not cover what lies in TMPDIR
     return Scope(workdir, tuple(sorted(guarded)), tuple(sorted(skipped - guarded - roots))), sorted(listed | roots)
 
 

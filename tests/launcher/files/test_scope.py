@@ -7,6 +7,7 @@ import pytest
 
 from stallscope.errors import StallscopeError
 from stallscope.launcher.files import scope
+from stallscope.orchestrator.node.protection import Protections
 from tests.launcher.files.support import forked, protect, write
 
 
@@ -63,3 +64,45 @@ def test_a_missing_writable_folder_is_made_and_a_missing_file_is_refused(folder)
     assert os.listdir(folder / "work/out") == ["v1.2"]
     with pytest.raises(StallscopeError, match=r"results\.json does not exist\. Create it"):
         protect(folder, folder / "work", writable=[folder / "work/results.json"])
+
+
+def test_a_new_output_folder_stays_real_once_a_trial_has_saved_in_it(folder):
+    write(folder, "work/train.py")
+
+    def two_trials():
+        protections, work, out = Protections(folder, None), str(folder / "work"), f"{folder}/new"
+        first = protections.covering(work, [work], ["--out", out], [], [], "/tmp")
+        write(folder, "new/last.pt")
+        return protections.covering(work, [work], ["--out", out], [], [], "/tmp") is first
+
+    assert forked(two_trials)
+
+
+def test_checkpoints_in_arguments_are_found_through_links(folder):
+    write(folder, "work/train.py", "disk/last.pt", "run/log", "archive/5", "latest/log", "plain/log")
+    (folder / "run/saved").symlink_to("../disk")
+    (folder / "latest/last.pt").symlink_to("../archive/5")
+    (folder / "plain/self").symlink_to(".")
+    names = ["disk/last.pt", "run/log", "archive/5", "latest/last.pt", "plain/log"]
+    assert guarded(folder, names, args=["../run", "../latest/last.pt", "../plain"]) == names[:4]
+
+
+@pytest.mark.parametrize("word", ["dir='{}'", 'dir="{}"', "dirs=[{},x]", "dirs=[x, {}]", '{{"dir": "{}"}}', "DIR {}"])
+def test_a_checkpoint_folder_is_found_inside_an_argument(folder, word):
+    write(folder, "work/train.py", "run/last.pt")
+    assert guarded(folder, ["run/last.pt"], args=[word.format(folder / "run")]) == ["run/last.pt"]
+
+
+def test_a_checkpoint_folder_may_have_separators_in_its_name(folder):
+    names = ["lr=0.1,bs=8/last.pt", "my runs/last.pt"]
+    write(folder, "work/train.py", *names)
+    assert guarded(folder, names, args=[f"--out={folder}/lr=0.1,bs=8", f"dir='{folder}/my runs'"]) == names
+
+
+def test_many_links_beside_tmpdir_leave_a_working_folder_inside_it_guarded(folder):
+    work = folder / "tmp/work"
+    write(folder, "tmp/work/last.pt", *(f"set{number}/0.png" for number in range(20)))
+    for number in range(20):
+        (work / str(number)).symlink_to(folder / f"set{number}")
+    found, _ = scope.survey(str(work), [str(work)], [], [str(folder / "tmp")])
+    assert found.guarded == (str(folder), str(work))
