@@ -169,14 +169,19 @@ class StepModel:
         recording, settings, contended = self.recording, scenario.settings, "runq" not in scenario.without
         order = np.concatenate((np.arange(warmup), np.arange(len(sample.steps))))
         link = self._links[assumed.costs]
-        times = changed(recording, sample, scenario, link.costs, self._outsiders)
+        across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
+        network = collectives(link, scenario, assumed, sample.world_size, across_hosts, sample.steps[order])
+        before = collectives(link, AS_RECORDED, assumed, link.ranks, len(recording.hosts) > 1, sample.steps[order])
+        # Behind a slow link, polling and the kernel's work on packets cannot be told from other programs. The delay
+        # is taken to shrink with the polling, and the pessimistic end of the interval keeps all of it.
+        kept = min(1, network.polling_ms / before.polling_ms) if before.polling_ms and assumed.costs <= 0 else 1
+        outsiders = {rank: share * kept for rank, share in self._outsiders.items()}
+        times = changed(recording, sample, scenario, link.costs, outsiders)
         series = {name: values[:, order] for name, values in times.items()}
         if "epochs" in series:
             series["epochs"][:, :warmup] = 0
         if len(sample.steps) == len(recording.budget.lengths):
             series["waits"][:, min(1, warmup - 1)] += self._warmup_excess_ms
-        across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
-        network = collectives(link, scenario, assumed, sample.world_size, across_hosts, sample.steps[order])
         reducing = np.array([step.reductions for step in network.traffic])
         series["backward"] = np.maximum(series["backward"] + network.casting_ms * reducing, series["backward"] / 2)
 

@@ -23,6 +23,12 @@ class CollectivePlan:
     buckets: list[tuple[float, Transfer]]
     casting_ms: float  # added to each backward pass that reduces
 
+    @property
+    def polling_ms(self) -> float:
+        """The CPU time that a rank's backend spends in a step on waiting for the link."""
+        reductions = np.mean([step.reductions for step in self.traffic])
+        return float(reductions * sum(transfer.polling * transfer.wire for _, transfer in self.buckets))
+
 
 def collectives(
     link: Link, scenario: Scenario, assumed: Assumptions, ranks: int, across_hosts: bool, steps: np.ndarray
