@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 SYSTEM = ("/dev", "/proc", "/sys")
-_CHECKPOINT = re.compile(r".*\.(pt|pth|ckpt|safetensors|bin|tar|pkl|distcp|h5|msgpack)|checkpoint[-_]?\d+")
+_CHECKPOINT = re.compile(
+    r".*\.(pt|pth|pyth|ckpt|safetensors|bin|tar|pkl|distcp|h5|msgpack|nemo|npz)|(checkpoint|ckpt|global_step)[-_]?\d+"
+)
 _SEARCHED_ENTRIES = 100_000  # a folder that has no checkpoint among so many files is a data set
 _MANY_NEIGHBOURS = 16  # each guarded folder costs every trial a mount
 
