@@ -37,4 +37,6 @@ def note_gaps(
             f"Steps after step {last['steps'].min()} are missing for {ranks_text(ranks[short].tolist())}, "
             f"although the trial reached step {reached}. Only the steps that all ranks have are used."
         )
-    return not trial.note_missing(ranks.tolist())
+    # The other ranks of torch's fake process group do not exist, so none is missing and none is waited for.
+    faked = {record.get("backend") for record in trial.ranks.values()} == {"fake"}
+    return faked or not trial.note_missing(ranks.tolist())
