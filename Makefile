@@ -10,7 +10,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib || true
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib \
+		stallscope analysis orchestrator tracer workloads || true
 	touch $@
 
 demo: install

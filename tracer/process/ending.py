@@ -17,7 +17,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..recording import stopping
-from . import leftovers
 
 
 def wait_for_peers(store: Any, rank: int, world_size: int) -> None:
@@ -50,7 +49,6 @@ def has_threads_to_join() -> bool:
 
 def finalise(code: int) -> NoReturn:
     """Unwind to the top of the program, where Python ends the process with this code, or with SIGINT for -2."""
-    leftovers.release_at_exit()
     if code == -signal.SIGINT:
         sys.excepthook = lambda *error: None  # the script's own traceback has been printed
         raise KeyboardInterrupt

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from stallscope.schema.records import RankSpec
 
-from . import agreement, ending, lifecycle, script
+from . import agreement, ending, leftovers, lifecycle, script
 from .spawned.lineage import Lineage
 from .spawned.parent import Parent
 
@@ -43,6 +43,8 @@ def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
         code = parent.settle(code)
     if spec.real_job and not (session.stopping and ending.has_threads_to_join()):
         del error  # its frames hold the script's objects
+        if os.getpid() == lineage.pid:  # a forked child's copies of the script's files are left to Python
+            leftovers.release_at_exit()
         ending.finalise(code)
     ending.leave(code)
 

@@ -36,6 +36,7 @@ class Style:
 @dataclass
 class Launch:
     folder: Path
+    workdir: Path
     code: int
 
     @cached_property
@@ -78,7 +79,10 @@ class Launcher:
         key = repr((how, style, args, steps, settings, files))
         if key not in self._done:
             folder = self._folders.mktemp(f"{style.script}-{how}")
-            workdir = shutil.copytree(SCRIPTS, folder / "work", ignore=shutil.ignore_patterns("__pycache__"))
+            # Apart from the log folder, which would be guarded if it held a checkpoint.
+            workdir = shutil.copytree(
+                SCRIPTS, self._folders.mktemp("work") / "work", ignore=shutil.ignore_patterns("__pycache__")
+            )
             for name, text in (files or {}).items():
                 (workdir / name).write_text(text)
             module = "." in style.script
@@ -95,7 +99,7 @@ class Launcher:
                 "workdir": str(workdir),
                 "out": str(folder / "run"),
             }
-            self._done[key] = Launch(folder, self._ask("run" if how == "run" else "fork", job))
+            self._done[key] = Launch(folder, workdir, self._ask("run" if how == "run" else "fork", job))
         assert self._done[key].failed_probes == []
         return self._done[key]
 

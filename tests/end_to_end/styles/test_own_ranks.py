@@ -44,7 +44,7 @@ def test_the_error_of_a_rank_is_the_failure_of_the_trial(launch, how):
 def test_spawned_ranks_leave_the_checkpoints_in_the_working_folder_alone(launch):
     result = launch("run", REFERENCE, steps=3, files={"checkpoint.pt": "a week of training"})
     assert_two_ranks_did(launch, result, 3)
-    assert (result.folder / "work/checkpoint.pt").read_text() == "a week of training"
+    assert (result.workdir / "checkpoint.pt").read_text() == "a week of training"
 
 
 def test_the_rank_that_lightning_starts_is_traced(launch):
