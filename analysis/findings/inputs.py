@@ -118,8 +118,8 @@ def _sampler(evidence: TimedEvidence) -> Finding:
 
 
 def _restarts(evidence: TimedEvidence) -> Finding:
-    loader: Loader = max(
-        (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default={}
+    loader = max(
+        (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default=Loader()
     )
     epochs, method = loader.get("epochs"), loader.get("start_method")
     summary = f"Workers were started ({method}) or reset for each of {epochs} epochs."
