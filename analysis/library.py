@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from stallscope.schema import Settings
+from stallscope.schema.lines import FoldedStack, Line
 from stallscope.schema.report import Report
 from stallscope.schema.tables import is_duration
 from stallscope.store.parquet import arrow_schema
@@ -71,6 +72,16 @@ class Results:
     def findings(self) -> pd.DataFrame:
         """A row for each finding of each config."""
         return frames.findings(self._report)
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        """A row for each config and line, with the `ms` that a step lost to it."""
+        return frames.entries(self._report, "lines", Line)
+
+    @cached_property
+    def stacks(self) -> pd.DataFrame:
+        """A row for each config, cause and call stack. A config's `ms` add up to its step."""
+        return frames.entries(self._report, "stacks", FoldedStack)
 
     @cached_property
     def attribution(self) -> pd.DataFrame:

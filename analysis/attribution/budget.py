@@ -9,11 +9,13 @@ import pandas as pd
 from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of
 
 from ..data.damage import note_gaps
+from ..data.stacks import stack_samples
 from ..data.trial import Columns, StoredTrial, arrays
 from . import critical_path, profiled
 from .collectives import Matched, match
 from .grid import Grid, measured_grid
 from .own_time import own_time_ms, queued_share
+from .side_work import without_side_work
 from .storage_check import without_false_storage
 
 
@@ -31,6 +33,7 @@ class Budget:
     last: np.ndarray | None  # the position of the rank that the others waited for; None if ranks never wait
     charges: pd.DataFrame  # `attribution` in wide form, which is half its size: step, rank and a column for each part
     lengths: np.ndarray
+    samples: pd.DataFrame | None = None  # the stacks table
 
     @property
     def step_ms(self) -> float:
@@ -128,6 +131,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
         return None
     recorded, extents = grid.laid_out(steps), {"steps": _extent(steps, grid)}
     del steps
+    samples = stack_samples(trial)
+    recorded = without_side_work(recorded, grid, samples)
     batches = without_false_storage(trial, trial.measures("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
     if window := profiled.window_of(trial):
@@ -163,7 +168,7 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     explained = np.bincount(step, sum(charged, np.zeros(len(step))))
     charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))
     charges["step"], charges["rank"] = grid.steps[step], ranks
-    return Budget(trial.id, grid, complete, recorded, own, arrays(batches), matched, last, charges, lengths)
+    return Budget(trial.id, grid, complete, recorded, own, arrays(batches), matched, last, charges, lengths, samples)
 
 
 def _extent(rows: pd.DataFrame, grid: Grid) -> np.ndarray:

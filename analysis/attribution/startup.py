@@ -20,11 +20,19 @@ _MEANING = {
 }
 
 
+def slowest_to_start(trial: StoredTrial) -> int | None:
+    """The rank with the most start-up time of its own, which the others had to wait for."""
+    waits = ("rendezvous", "model_sync", "nccl", "warmup")
+
+    def own_ns(rank: int) -> int:
+        return sum(span or 0 for part, span in trial.ranks[rank].get("startup_ns", {}).items() if part not in waits)
+
+    return max(trial.ranks, key=own_ns, default=None)
+
+
 def startup_budget(trial: StoredTrial) -> tuple[Times, Times]:
     """Start-up by part, and its CUDA part by stage: those of the rank that the others had to wait for."""
-    budgets = [record.get("startup_ns", {}) for record in trial.ranks.values()]
-    waits = ("rendezvous", "model_sync", "nccl", "warmup")
-    slowest = max(budgets, key=lambda parts: sum(v or 0 for part, v in parts.items() if part not in waits), default={})
+    slowest = trial.ranks[rank].get("startup_ns", {}) if (rank := slowest_to_start(trial)) is not None else {}
     times = {part: None if span is None else span / NS_PER_MS for part, span in slowest.items()}
     cuda = {part: times.get(part) for part in CUDA_STARTUP_PARTS}
     return {**{part: times.get(part) for part in STARTUP_PARTS}, "cuda_context": total(cuda)}, cuda

@@ -1,11 +1,13 @@
 """How a rule makes a finding, and what the rules may look at."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stallscope.schema import Settings
 from stallscope.schema.causes import CAUSE_OF_PART
 from stallscope.schema.gpu_report import GpuSummary
+from stallscope.schema.lines import Line
 from stallscope.schema.report import Finding, Traffic
 
 from ..attribution.budget import Budget
@@ -29,11 +31,12 @@ class Evidence:
     maybe_budget: Budget | None
     traffic: Traffic | None
     gpu: GpuSummary | None = None
+    gil_holders: Sequence[Line] = ()
 
     def timed(self) -> "TimedEvidence | None":
         if self.maybe_budget is None or any(record.get("unsupported") for record in self.trial.ranks.values()):
             return None
-        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic, self.gpu)
+        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic, self.gpu, self.gil_holders)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class TimedEvidence:
     budget: Budget
     traffic: Traffic | None
     gpu: GpuSummary | None = None
+    gil_holders: Sequence[Line] = ()
 
     def notable(self, kind: str, share: float = _NOTABLE_SHARE) -> bool:
         """Whether the parts of this kind of finding take at least this share of the step."""

@@ -23,7 +23,8 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         summary = f"The garbage collector pauses a rank for up to {wording.ms(longest)} in a step, and all ranks wait."
         advice = "Call gc.freeze() after set-up, or gc.disable() and collect on all ranks in the same step."
         yield evidence.costing(finding("garbage_collection", summary, advice, longest_ms=longest))
-    if evidence.notable("blocking_call"):
+    for_gil = sum(line.ms for line in evidence.gil_holders)  # which has a finding of its own
+    if evidence.notable("blocking_call") and for_gil < evidence.budget.part_ms("blocked") / 2:
         longest = float(own["blocked"].max())
         summary = (
             f"Code between the passes blocks for up to {wording.ms(longest)} in a step: a logger, a lock, a sleep."
@@ -69,7 +70,7 @@ def _python_overhead(evidence: TimedEvidence) -> Finding:
             advice = "Profile the loop's body with py-spy. Compute metrics and read results back less often."
     else:
         summary = f"Python outside the model, the loader and the optimizer runs for {wording.ms(spent)} a step."
-        advice = "Profile the loop's body with py-spy, and compute metrics less often."
+        advice = "Look at the report's lines, and compute metrics less often."
     return finding("python_overhead", summary, advice, host_ms=spent)
 
 

@@ -36,6 +36,7 @@ KINDS = {
     "uneven_work": Kind("Ranks take turns at being the slowest.", "straggler"),
     "garbage_collection": Kind("Python's garbage collector pauses the loop.", "gc"),
     "blocking_call": Kind("Something in the loop blocks, such as a logger.", "blocked"),
+    "gil_held": Kind("Another thread holds the GIL, and the training thread waits for it.", "blocked"),
     "blocked_in_model": Kind("Something inside the model's calls blocks, and counts as compute."),
     "python_overhead": Kind("Python between the passes takes time.", "host"),
     "rare_stalls": Kind("A few long steps weigh on the mean."),

@@ -12,10 +12,12 @@ from stallscope.schema import CAUSES
 from stallscope.schema.records import STARTUP_PARTS, ConfigRecord
 from stallscope.schema.report import ConfigReport, Finding, Intervals, Times, TrialReport, Verdict
 
+from ..attribution.lines import where
 from ..attribution.startup import startup_verdict
 from ..attribution.verdict import CAVEATS, Culprit, cannot_tell, leading_cause, stated
 from ..comparison.repeats import PACE, Repeats, as_times, repeats_among
 from ..findings import by_weight
+from .lines import mean_lines
 from .plain import to_builtins
 
 _BLOCKS = {
@@ -34,6 +36,9 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
     budget_ms = {cause: means[cause] for cause in CAUSES}
     averages: dict[str, Any] = {"startup_ms": dict.fromkeys((*STARTUP_PARTS, "cuda_context"))}
     averages |= _mean_blocks(counted or ok) | {key: means[key] for key in PACE}
+    averages |= mean_lines(counted or ok)
+    verdict = _verdict(budget_ms, means["step_ms"] or 0, known)
+    verdict = msgspec.structs.replace(verdict, where=where(verdict.cause, budget_ms, averages["lines"]))
     return ConfigReport(
         id=config["id"],
         status="ok" if ok else "failed" if trials else "not run",
@@ -47,7 +52,7 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
         steps=sum(trial.steps for trial in counted),
         budget_ms=budget_ms,
         intervals=Intervals(intervals["step_ms"], intervals["samples_per_s"], {c: intervals[c] for c in CAUSES}),
-        verdict=_verdict(budget_ms, means["step_ms"] or 0, known),
+        verdict=verdict,
         startup_verdict=startup_verdict(averages["startup_ms"]),
         findings=_recurring(known),
         notes=list(dict.fromkeys(note for trial in trials for note in trial.notes)),

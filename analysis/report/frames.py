@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import pandas as pd
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from stallscope.schema import CAUSES
 from stallscope.schema.report import ConfigReport, Finding, Report, TrialReport, total
@@ -96,3 +98,9 @@ def _measures(entries: Entries) -> pd.DataFrame:
         verdicts.set_axis(["verdict", "verdict_rank", "verdict_summary"], axis=1),
     )
     return pd.concat(parts, axis=1)
+
+
+def entries(report: Report, name: str, kind: type[Struct]) -> pd.DataFrame:
+    """A row for each entry of each config's list with this name, whose entries are of this kind."""
+    rows = [(config.id, *astuple(entry)) for config in report.configs for entry in getattr(config, name)]
+    return pd.DataFrame(rows, columns=["config", *kind.__struct_fields__]).astype({"ms": float})

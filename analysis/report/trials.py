@@ -8,6 +8,7 @@ from stallscope.schema.report import Pace, TrialReport
 
 from ..attribution.budget import Budget
 from ..attribution.gpu import gpu_summary
+from ..attribution.lines import LineAnalysis, where
 from ..attribution.startup import startup_budget, startup_verdict
 from ..attribution.traffic import traffic
 from ..attribution.verdict import verdict_of
@@ -23,7 +24,8 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
     network = traffic(trial, budget) if budget else None
     gpu = gpu_summary(trial, budget)
     startup_ms, cuda_startup_ms = startup_budget(trial)
-    return TrialReport(
+    sampled = LineAnalysis(trial, budget) if budget else None
+    report = TrialReport(
         id=trial.id,
         config=trial.record["config"],
         repeat=trial.record["repeat"],
@@ -40,7 +42,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         cuda_startup_ms=cuda_startup_ms,
         verdict=verdict_of(trial, budget),
         startup_verdict=startup_verdict(startup_ms),
-        findings=findings_of(Evidence(trial, nodes, budget, network, gpu)),
+        findings=findings_of(Evidence(trial, nodes, budget, network, gpu, sampled.gil_holders if sampled else ())),
         network=network,
         memory=memory_use(trial, nodes),
         gpu=gpu,
@@ -50,6 +52,11 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         notes=_notes(trial),
         **asdict(_pace(trial, budget) if budget else Pace()),
     )
+    if sampled:
+        report.lines, report.startup_lines = sampled.lines, sampled.startup_lines
+        report.stacks, report.compute_ms = sampled.stacks, sampled.compute
+        report.verdict.where = where(report.verdict.cause, report.budget_ms, report.lines)
+    return report
 
 
 def _pace(trial: StoredTrial, budget: Budget) -> Pace:

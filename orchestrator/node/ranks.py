@@ -121,7 +121,7 @@ class NodeRanks:
     def collect(self) -> Path:
         """This node's part of the trial's folder."""
         trial = TrialFolder(self._folder / "collected")
-        spool.collect(self.spool, trial)
+        spool.collect(self.spool, trial, redact=lambda text: self._redactor.text(self._real_paths(text)))
         if self._sampler:
             self._sampler.save(trial)
         for path in trial.rank_records():

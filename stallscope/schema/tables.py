@@ -112,7 +112,56 @@ SAMPLES = (
     Column("value", "The reading. Counters are cumulative.", "float64", required=True),
 )
 
-TABLES = {"steps": STEPS, "collectives": COLLECTIVES, "batches": BATCHES, "samples": SAMPLES}
+STACKS = (
+    _RANK,
+    Column("step", "The step in which the samples were taken, or -1 before the first.", "int32", required=True),
+    Column(
+        "thread", "`<training>`, `<worker>` for a loader worker, or another thread's name.", "string", required=True
+    ),
+    Column(
+        "phase",
+        "What the training thread was in: a part of the step such as `data` or `forward`, `loss` between the passes, "
+        "`validation`, or `sync` for a wait for the GPU. A worker's is `data` or `validation`.",
+        "string",
+    ),
+    Column("state", "`running`, `blocked`, or `gil` for another thread that held the GIL.", "string"),
+    Column(
+        "work",
+        "In the passes: `model`, or `side` for metrics, logging and hooks. In a loader: `fetch` or `sampler`. "
+        "`idle`: another thread that had just gone back to waiting.",
+        "string",
+    ),
+    Column("frame", "The stack's innermost frame, in the rank's `frames` table.", "int32"),
+    Column("module", "In the forward pass: the model's top-level module.", "string"),
+    Column("module_kind", "That module's class.", "string"),
+    Column("weight_ns", "The time that these samples stand for.", required=True),
+)
+
+FRAMES = (
+    _RANK,
+    Column("frame", "The frame's number on this rank.", "int32", required=True),
+    Column("caller", "The frame that called it, which comes earlier. Null for the outermost.", "int32"),
+    Column("file", "The source file. Null in a general library.", "string"),
+    Column("line", "The line. Null in a general library.", "int32"),
+    Column("function", "The function's qualified name.", "string", required=True),
+    Column("module", "The Python module.", "string", required=True),
+    Column(
+        "origin",
+        "`user`, `library` for Python, torch, NumPy and their like, or `package` for other installed code.",
+        "string",
+        required=True,
+    ),
+    Column("source", "The line's text when it ran, without secrets.", "string"),
+)
+
+TABLES = {
+    "steps": STEPS,
+    "collectives": COLLECTIVES,
+    "batches": BATCHES,
+    "samples": SAMPLES,
+    "stacks": STACKS,
+    "frames": FRAMES,
+}
 
 OWN_PROCESS = -1
 NO_BATCH = -2

@@ -16,12 +16,14 @@ from stallscope.schema.spool import (
     profile_path,
     trace_path,
 )
+from stallscope.schema.stacks import stacks_path
 from stallscope.schema.tables import STEPS
 
 from .files import replacing, write_json
 from .layout import TrialFolder
 from .parquet import write_table
 from .spool_records import read_record, read_records
+from .stacks.tables import collect_stacks
 
 Columns = dict[str, Any]
 _GPU_ONLY = [column.name for column in STEPS if column.gpu_only]
@@ -47,14 +49,21 @@ def steps_done(spool: Path, rank: int) -> int:
 
 
 def collect(
-    spool: Path, trial: TrialFolder, complete: Callable[[RankRecord], RankRecord] = lambda record: record
+    spool: Path,
+    trial: TrialFolder,
+    complete: Callable[[RankRecord], RankRecord] = lambda record: record,
+    redact: Callable[[str], str] = str,
 ) -> list[RankRecord]:
-    """Store every rank that left a record, however it ended. Each record is stored as `complete` returns it."""
+    """Store every rank that left a record, however it ended.
+
+    Each record is stored as `complete` returns it, and each line of source as `redact` does.
+    """
     records = read_records(spool)
     for record in records:
         rank = record["rank"]
         notes = record.pop("spool")
-        for name, columns in _tables(trace_path(spool, rank), notes).items():
+        tables = _tables(trace_path(spool, rank), notes)
+        for name, columns in tables.items():
             for unmeasured in ["model_blocked_ns"] if record.get("timeline") == "device" else _GPU_ONLY:
                 columns.pop(unmeasured, None)
             ranks = np.full(len(columns["step"]), rank)
@@ -63,6 +72,14 @@ def collect(
         if (profile := profile_path(spool, rank)).exists():
             with replacing(trial.profile(rank)) as draft:
                 shutil.copyfile(profile, draft)
+        try:
+            starts = (tables["steps"]["start_ns"] - notes["clock_offset_ns"]).tolist()
+            steps = dict(zip(starts, tables["steps"]["step"].tolist(), strict=True))
+            collect_stacks(stacks_path(spool, record["pid"]), trial, rank, steps, redact)
+        except OSError:
+            raise
+        except Exception as error:  # the steps are worth keeping without their stacks
+            record["notes"].append(f"the sampled stacks could not be stored ({type(error).__name__}: {error})")
         write_json(trial.rank_record(rank), complete(record))
     return records
 

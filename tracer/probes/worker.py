@@ -9,6 +9,7 @@ from torch.utils.data._utils import fetch, pin_memory  # private: a batch is mad
 
 from ..recording.counters import OtherThreads, ThreadCounters
 from ..recording.timeline import Stall
+from ..sampling.subjects import WorkerSampling
 from .fetches import fetch_columns
 
 _FEEDER_NS = 2_000_000  # about what the worker's other thread takes to send the previous batch
@@ -31,39 +32,41 @@ class WorkerStart:
     """A picklable `worker_init_fn` that calls the script's own."""
 
     def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own = own
+        self._own, self._sampling = own, WorkerSampling()
 
     def __call__(self, worker: int) -> None:
         if self._own is not None:
             self._own(worker)
         with suppress(Exception):  # the rank sees batches without stamps, and charges its waits to no cause
-            stamper = _Stamper(worker)
+            stamper = _Stamper(worker, self._sampling)
             for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
                 fetcher.fetch = stamper.stamping(fetcher.fetch)  # type: ignore[method-assign]
+            self._sampling.start(lambda: stamper.fetching)
 
 
 class _Stamper:
-    def __init__(self, worker: int) -> None:
-        self._worker = worker
+    def __init__(self, worker: int, sampling: WorkerSampling) -> None:
+        self._worker, self._sampling = worker, sampling
         self._counters, self._helpers = ThreadCounters(), OtherThreads()
         self._fetcher: object = None
-        self._fetching = False
+        self.fetching = False
         self._accounted_ns = 0  # of the process's CPU time
 
     def stamping(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def stamped_fetch(fetcher: Any, indices: Any) -> Any:
-            if self._fetching:  # a loader inside the dataset
+            if self.fetching:  # a loader inside the dataset
                 return original(fetcher, indices)
             first, self._fetcher = fetcher is not self._fetcher, fetcher
             woken_late = self._counters.advance(0)[0]
             self._helpers.advance()
-            self._fetching, start = True, perf_counter_ns()
+            self.fetching, start = True, perf_counter_ns()
             try:
                 batch = original(fetcher, indices)
             finally:
-                self._fetching = False
+                self.fetching = False
             span = perf_counter_ns() - start
             runq, blocked, read, _, faults = self._counters.advance(span)
+            self._sampling.fetched(span)
             # A data set that reads or decodes in threads of its own is blocked while they do.
             helpers_cpu, helpers_read, helpers_faults = self._helpers.advance()
             helpers_cpu *= helpers_cpu > _FEEDER_NS

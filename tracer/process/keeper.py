@@ -135,7 +135,8 @@ class Keeper:
         """Gives the ranks that it stored."""
         from stallscope.store import spool
 
-        ranks = [record["rank"] for record in spool.collect(self._spool, trial, lambda each: self._complete(each, end))]
+        records = spool.collect(self._spool, trial, lambda each: self._complete(each, end), self._redactor.text)
+        ranks = [record["rank"] for record in records]
         if not ranks and (end.code or not was_withdrawn(self._spool)):
             record = identity.new_record(self._pids[self._here.rank])
             if not end.code:

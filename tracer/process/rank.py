@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from stallscope.schema.records import RankSpec
 
+from ..sampling.subjects import sample_rank
 from . import agreement, ending, leftovers, lifecycle, script
 from .spawned.lineage import Lineage
 from .spawned.parent import Parent
@@ -27,6 +28,7 @@ def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
     parent.install()
     agreement.install(session)
     lifecycle.attach(session)
+    sample_rank(session)
     error: BaseException | None = None
     try:
         program()

@@ -4,6 +4,7 @@ A forward pass without gradients may be a teacher's, inside the step. It is vali
 to fetch from the same source with no backward pass in between, or where the trained model itself ran in eval mode.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stallscope.schema.facts import Loader
@@ -33,6 +34,7 @@ class Source:
 
 class Validation:
     def __init__(self, timeline: Timeline) -> None:
+        self.when_set_aside: list[Callable[[tuple[int, int]], None]] = []  # given a pass's start and end
         self._timeline = timeline
         self._start: Snapshot | None = None  # where a validation pass would have begun
         self._end: Snapshot | None = None  # after the latest forward pass without training
@@ -102,6 +104,8 @@ class Validation:
     def _set_aside(self, end: Snapshot) -> None:
         if self._start is not None:
             self._timeline.set_aside(self._start, end)
+            for action in self.when_set_aside:
+                action((self._start.at_ns, end.at_ns))
         for source in self._fetched:
             source.validates = not source.trains
         self._unproven = [source for source in self._unproven if source not in self._fetched]

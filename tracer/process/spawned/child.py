@@ -16,6 +16,7 @@ from ...overrides.process import prepare
 from ...recording import session as sessions
 from ...recording import stopping
 from ...recording.session import Session
+from ...sampling.subjects import sample_rank
 from .. import agreement, ending, lifecycle
 from .lineage import ENOUGH, Lineage
 
@@ -81,6 +82,7 @@ class Child:
             }
         )
         self._is_rank, session.unmeasured_step = True, None
+        sample_rank(session)
         self._place(place.Place(rank, world_size, rank % local_ranks, local_ranks, -(-world_size // local_ranks)))
         if copies > 1 and not rank % local_ranks:
             session.recorder.note("the script starts its own ranks, so only one copy of it went on to train on a node")

@@ -1,0 +1,254 @@
+"""From the time lost in each stack to the report's lines, folded stacks and split of compute."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from stallscope.schema import stacks as names
+from stallscope.schema.causes import CAUSE_OF_PART
+from stallscope.schema.lines import ComputeSplit, FoldedStack, Line, ModuleTime, Place
+from stallscope.schema.report import Times
+from stallscope.schema.stacks import HOLDS_GIL, MODEL, PACKAGE, RUNNING, TRAINING, USER, WORKER
+
+from ..data.stacks import Frame, Stack, stacks_of
+from ..data.trial import StoredTrial
+from .budget import Budget
+from .lost_time import lost_by_stack
+from .side_work import PHASES_OF_PASS
+from .startup import slowest_to_start
+
+MOST_LINES = 20
+_SMALLEST_SHARE = 0.002  # of the step or of start-up, for a line or a stack to be listed
+_WHERE_SHARE = 0.25  # of the verdict's cause
+_MOST_RANKS = 32  # whose frames are read: those that lost most, which then stand for all
+_ALONE_LEAD = 0.75  # of a rank's sampled time in a line, by which it must lead every other rank
+_FEWEST_FOR_RANK = 8  # steps with a sample in the line
+_RUNS_IN = {TRAINING: "training thread", WORKER: "loader worker"}
+_STARTUP_CALLS = {
+    "torch.distributed.distributed_c10d.init_process_group": "rendezvous",
+    "torch.nn.parallel.distributed.DistributedDataParallel.__init__": "model_sync",
+    "torch._dynamo.convert_frame": "compile",
+    "torch.cuda._lazy_init": "cuda_context",
+    "import ": "import",
+}
+
+
+class _Loss(NamedTuple):
+    stack: Stack
+    cause: str
+    thread: str
+    ms: float
+
+
+class LineAnalysis:
+    """Of one trial with a budget. All results are empty for a trial without sampled stacks."""
+
+    def __init__(self, trial: StoredTrial, budget: Budget) -> None:
+        self._trial, self._budget = trial, budget
+        self._stacks_of = cache(partial(stacks_of, trial))
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        """The lines that the step lost most to, without the model's own passes."""
+        lost = self._lost
+        outside_model = ~lost["part"].isin(["compute", "straggler"]) & (lost["work"] != MODEL)
+        return self._lines(self._losses(lost[outside_model]), self._budget.step_ms)
+
+    @cached_property
+    def gil_holders(self) -> list[Line]:
+        """The lines of other threads for whose hold of the GIL the training thread was blocked."""
+        lost = self._lost
+        rows = lost[(lost["state"] == HOLDS_GIL) & (lost["part"] == "blocked")]
+        return self._lines(self._losses(rows), self._budget.step_ms)
+
+    @cached_property
+    def stacks(self) -> list[FoldedStack]:
+        """A stack that is too small to list is counted with its caller."""
+        if self._budget.samples is None:
+            return []
+        levels: dict[int, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        left = {cause: ms for cause, ms in self._budget.causes_ms.items() if ms}
+        for stack, cause, _, ms in self._losses(self._lost):
+            levels[len(stack)][cause, *(frame.label for frame in stack)] += ms  # type: ignore[assignment]
+        folded = []
+        for depth in range(max(levels, default=0), 0, -1):
+            for (cause, *frames), ms in levels[depth].items():
+                if ms < _SMALLEST_SHARE * self._budget.step_ms:
+                    levels[depth - 1][cause, *frames[:-1]] += ms
+                else:
+                    folded.append(FoldedStack(cause, frames, ms))
+                    left[cause] = left.get(cause, 0) - ms
+        folded += [FoldedStack(cause, [], ms) for cause, ms in left.items() if ms > 1e-6]
+        return sorted(folded, key=lambda each: -each.ms)
+
+    @cached_property
+    def startup_lines(self) -> list[Line]:
+        """Of the rank whose start-up the report gives. Its warm-up steps' passes are left out."""
+        samples, rank = self._budget.samples, slowest_to_start(self._trial)
+        if samples is None:
+            return []
+        rows = samples[(samples["rank"] == rank) & (samples["thread"] == TRAINING)]
+        rows = rows[rows["step"] < self._first_measured_step]
+        losses = []
+        for row in rows.itertuples():
+            stack = self._stack(row)
+            part = next(
+                (part for each in stack[::-1] for call, part in _STARTUP_CALLS.items() if _calls(each, call)), None
+            )
+            if part or row.work != MODEL:
+                first_batch = row.step == 0 and row.phase == "data"
+                part = part or ("setup" if row.step < 0 else "first_batch" if first_batch else "warmup")
+                losses.append(_Loss(stack, part, TRAINING, row.ms))
+        return self._lines(losses, float(rows["ms"].sum()), name_ranks=False)
+
+    @cached_property
+    def compute(self) -> ComputeSplit | None:
+        budget = self._budget
+        passes = {name: float(budget.recorded[name].mean()) for name in PHASES_OF_PASS if name in budget.recorded}
+        if not (compute := budget.causes_ms["compute"]) or not (whole := sum(passes.values())):
+            return None
+        ms = {name: compute * spent / whole for name, spent in passes.items()}
+        return ComputeSplit(
+            forward_ms=ms.get("forward"),
+            backward_ms=ms.get("backward"),
+            optimizer_ms=ms.get("optimizer"),
+            modules=[] if "launch" in budget.recorded else self._modules(ms.get("forward", 0)),
+        )
+
+    def _modules(self, forward_ms: float) -> list[ModuleTime]:
+        if (samples := self._measured) is None:
+            return []
+        rows = samples[samples["phase"].isin(PHASES_OF_PASS["forward"]) & (samples["work"] == MODEL)]
+        rows = rows[(rows["state"] == RUNNING) & (rows["thread"] == TRAINING)]
+        shares = rows.groupby(["module", "module_kind"], observed=True)["ms"].sum() / rows["ms"].sum()
+        return [ModuleTime(*module, share * forward_ms) for module, share in shares.nlargest(MOST_LINES).items()]
+
+    @property
+    def _first_measured_step(self) -> int:
+        return int(self._budget.grid.steps[0])
+
+    @cached_property
+    def _measured(self) -> pd.DataFrame | None:
+        if (samples := self._budget.samples) is None:
+            return None
+        return samples[(self._budget.grid.cells(samples) >= 0) & (samples["phase"] != names.VALIDATION)]
+
+    @cached_property
+    def _lost(self) -> pd.DataFrame:
+        lost = lost_by_stack(self._budget)
+        if lost["rank"].nunique() <= _MOST_RANKS:
+            return lost
+        kept = lost[lost["rank"].isin(lost.groupby("rank")["ms"].sum().nlargest(_MOST_RANKS).index)]
+        scale = lost.groupby("part")["ms"].sum() / kept.groupby("part")["ms"].sum()
+        return kept.assign(ms=kept["ms"] * kept["part"].map(scale))
+
+    def _stack(self, row: Any) -> Stack:
+        return self._stacks_of(row.rank).get(row.frame, ())
+
+    def _losses(self, lost: pd.DataFrame) -> Iterator[_Loss]:
+        for row in lost.itertuples():
+            yield _Loss(self._stack(row), CAUSE_OF_PART[row.part], row.thread, float(row.ms))
+
+    @cached_property
+    def _by_stack(self) -> list[Any]:
+        """The measured samples of the ranks that are read: `rank`, `phase`, `thread`, `frame`, `ms` and `steps`."""
+        if (samples := self._measured) is None:
+            return []
+        ranks = self._budget.grid.ranks if len(self._budget.grid.ranks) <= _MOST_RANKS else self._lost["rank"].unique()
+        grouped = samples[samples["rank"].isin(ranks)].groupby(["rank", "phase", "thread", "frame"], observed=True)
+        return list(grouped["ms"].agg(ms="sum", steps="size").reset_index().itertuples())
+
+    @cached_property
+    def _entries(self) -> set[Frame]:
+        """Lines such as `trainer.fit()`, which run the whole loop and so explain nothing."""
+        seen: dict[str, set[Frame]] = defaultdict(set)
+        for row in self._by_stack:
+            if row.thread == TRAINING:
+                seen[row.phase].update(self._stack(row))
+        return seen["backward"] & (seen["data"] | seen["host"] | seen["optimizer"])
+
+    @cached_property
+    def _loading_line(self) -> Stack:
+        """Where the loop takes its batches: the place for a worker's time that is all in libraries."""
+        rows = [row for row in self._by_stack if row.thread == TRAINING and row.phase == "data"]
+        stack = self._stack(max(rows, key=lambda row: row.ms)) if rows else ()
+        return () if (index := self._index_of_place(stack)) is None else stack[: index + 1]
+
+    def _index_of_place(self, stack: Stack) -> int | None:
+        """The user's innermost line, or else the innermost one in a package that is no general library."""
+        inwards = list(enumerate(stack))[::-1]
+        for origin, is_entry in ((USER, False), (PACKAGE, False), (PACKAGE, True), (USER, True)):
+            for index, frame in inwards:
+                if frame.origin == origin and (frame in self._entries) == is_entry:
+                    return index
+        return None
+
+    def _place(self, stack: Stack, thread: str) -> tuple[Frame, str | None] | None:
+        """A stack's line, and the call beneath it."""
+        if (index := self._index_of_place(stack)) is not None:
+            beneath = stack[index + 1 :]
+            undecorated = [frame for frame in beneath if "<locals>" not in frame.function]
+            return stack[index], next((frame.name for frame in undecorated or beneath), None)
+        if thread == WORKER and stack and self._loading_line:
+            return self._loading_line[-1], stack[-1].name
+        return None
+
+    def _lines(self, losses: Iterable[_Loss], whole_ms: float, *, name_ranks: bool = True) -> list[Line]:
+        by_line: dict[tuple[str, int], list[tuple[Frame, str | None, _Loss]]] = defaultdict(list)
+        for loss in losses:
+            if place := self._place(loss.stack, loss.thread):
+                by_line[place[0].file, place[0].line].append((*place, loss))
+        lines = []
+        for key, found in by_line.items():
+            if (ms := sum(loss.ms for _, _, loss in found)) > _SMALLEST_SHARE * whole_ms:
+                frame = _largest((frame, loss.ms) for frame, _, loss in found)
+                line = Line(
+                    *key,
+                    frame.function.partition(".<locals>.<")[0],  # a comprehension belongs to its function
+                    source=frame.source,
+                    callee=_largest((callee, loss.ms) for _, callee, loss in found),
+                    cause=_largest((loss.cause, loss.ms) for _, _, loss in found),
+                    rank=self._lone_ranks.get(key) if name_ranks else None,
+                    ms=ms,
+                    runs_in=_largest((_RUNS_IN.get(loss.thread, "other thread"), loss.ms) for _, _, loss in found),
+                )
+                lines.append(line)
+        return sorted(lines, key=lambda each: -each.ms)[:MOST_LINES]
+
+    @cached_property
+    def _lone_ranks(self) -> dict[tuple[str, int], int]:
+        """The lines that one rank alone spends time in, whether or not the step waited for it."""
+        if len(ranks := self._budget.grid.ranks) < 2:
+            return {}
+        spent: dict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros((2, ranks.max() + 1)))
+        for row in self._by_stack:
+            if row.phase != "comm" and (place := self._place(self._stack(row), row.thread)):
+                spent[place[0].file, place[0].line][:, row.rank] += row.ms, row.steps
+        lone = {}
+        for key, (ms, steps) in spent.items():
+            second, first = np.argsort(ms)[-2:]
+            if ms[first] - ms[second] >= _ALONE_LEAD * ms[first] and steps[first] >= _FEWEST_FOR_RANK:
+                lone[key] = int(first)
+        return lone
+
+
+def where(cause: str | None, budget_ms: Times, lines: list[Line]) -> Place | None:
+    """The largest line of a cause, if it has enough of that cause to stand for it."""
+    line = next((line for line in lines if line.cause == cause), None)
+    return line.place if line and line.ms >= _WHERE_SHARE * (budget_ms[line.cause] or 0) else None
+
+
+def _calls(frame: Frame, name: str) -> bool:
+    return frame.origin != USER and frame.name.startswith(name)
+
+
+def _largest(weighted: Iterable[tuple[Any, float]]) -> Any:
+    """The value whose weights add up to most."""
+    totals: dict[Any, float] = defaultdict(float)
+    for value, weight in weighted:
+        totals[value] += weight
+    return max(totals, key=totals.__getitem__)

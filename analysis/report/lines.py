@@ -1,0 +1,45 @@
+"""The lines and stacks of a config: its trials', over repeats."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from statistics import fmean
+from typing import Any
+
+from msgspec.structs import replace
+
+from stallscope.schema.lines import ComputeSplit
+from stallscope.schema.report import TrialReport
+
+from ..attribution.lines import MOST_LINES
+
+
+def mean_lines(trials: Sequence[TrialReport]) -> dict[str, Any]:
+    """`lines`, `startup_lines`, `stacks` and `compute_ms`. An entry that a repeat lacks counts as 0 there."""
+    sampled = [trial for trial in trials if trial.stacks]
+    blocks: dict[str, Any] = {}
+    for name in ("lines", "startup_lines"):
+        lines = _means([getattr(trial, name) for trial in sampled], lambda line: (line.file, line.line), "ms")
+        blocks[name] = lines[:MOST_LINES]
+    blocks["stacks"] = _means([trial.stacks for trial in sampled], lambda stack: (stack.cause, *stack.frames), "ms")
+    if splits := [trial.compute_ms for trial in trials if trial.compute_ms]:
+        passes = {
+            name: fmean(values)
+            if (values := [ms for each in splits if (ms := getattr(each, name)) is not None])
+            else None
+            for name in ("forward_ms", "backward_ms", "optimizer_ms")
+        }
+        modules = _means([each.modules for each in splits], lambda module: (module.name, module.kind), "forward_ms")
+        blocks["compute_ms"] = ComputeSplit(**passes, modules=modules)
+    return blocks
+
+
+def _means(repeats: Sequence[Sequence[Any]], key: Callable[[Any], Hashable], time: str) -> list[Any]:
+    """Each entry as the repeat with the median time has it, with the mean time. The largest comes first."""
+    alike = defaultdict(list)
+    for entry in sorted((entry for entries in repeats for entry in entries), key=lambda entry: getattr(entry, time)):
+        alike[key(entry)].append(entry)
+    means = [
+        replace(entries[len(entries) // 2], **{time: sum(getattr(each, time) for each in entries) / len(repeats)})
+        for entries in alike.values()
+    ]
+    return sorted(means, key=lambda entry: -getattr(entry, time))

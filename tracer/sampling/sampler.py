@@ -1,0 +1,221 @@
+"""Samples one process's stacks, in two ways, since each is blind where the other sees.
+
+A thread can look at the others only once it has the GIL, so it would miss short stretches of pure Python. The main
+thread's time on a core is therefore sampled by a signal. A watching thread samples what no such signal sees: the time
+for which the main thread is blocked, and the other threads.
+"""
+
+import _thread
+import atexit
+import dis
+import gc
+import os
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter_ns, sleep, thread_time_ns
+from types import FrameType
+from typing import Protocol
+
+from stallscope.schema.stacks import BLOCKED, HOLDS_GIL, RUNNING
+
+from . import threads
+from .log import StackLog
+from .timer import SIGNAL, CpuTimer
+
+SHORTEST_INTERVAL_NS = 8_000_000  # the kernel checks a CPU timer only at its ticks, which are 1 to 10 ms apart
+_QUIET_FACTOR = 4  # the watching thread looks this much less often while it finds nothing
+_ALERT_LOOKS = 200  # after it has found something
+_GIL_HELD_NS = 500_000  # a thread that waits for less was held up by no long stretch of Python
+_FLUSH_EVERY_LOOKS = 30
+_OPERATORS = frozenset(
+    code for name, code in dis.opmap.items() if name.startswith(("BINARY_", "COMPARE_", "UNARY_", "STORE_SUBSCR"))
+)
+NO_MODULE = ("", "")
+
+
+class Subject(Protocol):
+    """The process that is sampled. The signal handler calls these, so torch.compile must not see them."""
+
+    thread: str  # the name for the main thread's samples
+
+    def step(self) -> int: ...
+
+    def phase(self) -> str | None:
+        """What the main thread is doing, or None if it is not to be sampled."""
+
+    def module(self, frame: FrameType) -> tuple[str, str]:
+        """The name and the class of the model's top-level module that the main thread is in."""
+
+    def other_threads(self) -> list[threading.Thread]: ...
+
+
+class Sampler:
+    """Samples the thread that makes it, until `stop`. `failed` is told of an error, after which it is off."""
+
+    def __init__(self, path: Path, subject: Subject, failed: Callable[[Exception], None]) -> None:
+        self.log = StackLog(path)
+        self.interval_ns = SHORTEST_INTERVAL_NS
+        self._subject, self._failed = subject, failed
+        self._pid, self._ident, self._native_id = os.getpid(), threading.get_ident(), threading.get_native_id()
+        self._on = True
+        self._counted_ns = self._watched_cpu_ns = thread_time_ns()
+        self._others_cpu_ns: dict[int, int] = {}
+        self._in_operator: tuple[int, int] | None = None  # a stack, and the time that its sample stands for
+        self._owed: dict[tuple[int, int], tuple[int, int]] = {}  # the same, by where the signal lands after it
+        self._timer = CpuTimer(self._on_signal)
+        self._timer.repeat(self.interval_ns)
+        atexit.register(self.stop)
+        _thread.start_new_thread(self._watch, ())  # unknown to `threading`, since scripts join all that it lists
+
+    def set_interval(self, interval_ns: int) -> None:
+        """Call it in the main thread."""
+        if interval_ns != self.interval_ns:
+            self.interval_ns, self._counted_ns = interval_ns, thread_time_ns()
+            self._timer.repeat(interval_ns)
+
+    def flush(self) -> None:
+        if self._on and os.getpid() == self._pid:
+            try:
+                self.log.flush()
+            except Exception as error:
+                self._fail(error)
+
+    def stop(self) -> None:
+        self.flush()
+        self._turn_off()
+
+    def _turn_off(self) -> None:
+        self._on = False
+        if os.getpid() == self._pid:  # a forked child has neither the timer nor the thread
+            self._timer.stop()
+
+    def _fail(self, error: Exception) -> None:
+        self._turn_off()
+        self._failed(error)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        try:
+            if frame is not None and self._on:
+                self._sample_running(frame)
+        except RecursionError:
+            pass  # the script is close to the limit
+        except Exception as error:
+            if _is_from_script(error):
+                raise
+            self._fail(error)
+
+    def _sample_running(self, frame: FrameType) -> None:
+        """Python handles a signal when a call returns. So a late one stands for all the intervals that have passed.
+
+        It does not handle one after an operator such as `a @ b`, whose time would go to the next call. The watching
+        thread sees operators that release the GIL, and their time is given back to them here.
+        """
+        landed = id(frame.f_code), frame.f_lasti
+        if (operator := self._in_operator) is not None:
+            self._in_operator = None
+            self._owed[landed] = operator[0], operator[1] + self._owed.get(landed, (0, 0))[1]
+        weight = (thread_time_ns() - self._counted_ns) // self.interval_ns * self.interval_ns
+        self._counted_ns += weight
+        subject = self._subject
+        if not weight or (phase := subject.phase()) is None:
+            return
+        stack, owed = self._owed.pop(landed, (0, 0))
+        if owed <= 0:
+            stack = self.log.number(frame)
+        elif owed > weight:
+            self._owed[landed] = stack, owed - weight
+        module = subject.module(frame) if phase == "forward" else NO_MODULE
+        self.log.samples.append(
+            (perf_counter_ns(), subject.step(), subject.thread, phase, RUNNING, stack, weight, *module)
+        )
+
+    def _watch(self) -> None:
+        jitter, alert, looks = random.Random(), _ALERT_LOOKS, 0
+        try:
+            looked_at = perf_counter_ns()
+            while self._on:
+                interval = self.interval_ns * (1 if alert > 0 or not self._timer.on else _QUIET_FACTOR)
+                pause = int(interval * (0.5 + jitter.random()))  # so that it cannot fall in step with the loop
+                sleeps, due = threads.sleeps(), perf_counter_ns() + pause
+                sleep(pause / 1e9)
+                now = perf_counter_ns()
+                gil_wait = now - due if threads.sleeps() - sleeps > 1 else 0
+                found = self._look(now, _rounded(now - looked_at, interval), gil_wait)
+                alert, looks, looked_at = _ALERT_LOOKS if found else alert - 1, looks + 1, now
+                if looks % _FLUSH_EVERY_LOOKS == 0:
+                    self.flush()
+        except Exception as error:
+            self._fail(error)
+
+    def _look(self, now: int, span: int, gil_wait: int) -> bool:
+        """Take the samples that stand for `span` nanoseconds. Returns whether they call for a closer watch."""
+        subject = self._subject
+        phase, step, cpu = subject.phase(), subject.step(), threads.cpu_ns(self._native_id)
+        ran, self._watched_cpu_ns = cpu - self._watched_cpu_ns, cpu
+        others = self._others_at_work()
+        if phase is None or (gil_wait and not others and self._timer.on):  # the main thread was running Python
+            return False
+        stacks, in_operator = self._stacks([self._ident, *(thread.ident or 0 for thread, _, _ in others)])
+        if (stack := stacks.get(self._ident)) is None:
+            return False
+        found = False
+        if not gil_wait and threads.is_blocked(self._native_id, cpu):
+            self.log.samples.append((now, step, subject.thread, phase, BLOCKED, stack, span, *NO_MODULE))
+            found = phase not in ("comm", "backward")  # every job waits there, for its peers or for autograd's thread
+        elif not self._timer.on:
+            self.log.samples.append((now, step, subject.thread, phase, RUNNING, stack, ran, *NO_MODULE))
+        elif in_operator and not gil_wait:
+            self._in_operator, found = (stack, span), phase in ("data", "host", "loss")
+            _thread.interrupt_main(SIGNAL)  # no real signal: it only has the handler called
+        for thread, its_cpu, it_ran in others:
+            if (stack := stacks.get(thread.ident or 0)) is None:
+                continue
+            if gil_wait >= _GIL_HELD_NS and 2 * it_ran >= gil_wait:
+                state, weight = HOLDS_GIL, it_ran
+            elif threads.is_blocked(thread.native_id or 0, its_cpu):
+                state, weight = BLOCKED, span
+            else:
+                state, weight = RUNNING, it_ran
+            self.log.samples.append((now, step, thread.name, phase, state, stack, round(weight, -5), *NO_MODULE))
+            found |= state == HOLDS_GIL
+        return found
+
+    def _others_at_work(self) -> list[tuple[threading.Thread, int, int]]:
+        """The other threads that ran since the last look: each with its CPU clock, and how far that has moved."""
+        before, self._others_cpu_ns = self._others_cpu_ns, {}
+        at_work = []
+        for thread in self._subject.other_threads():
+            if thread.native_id is not None and thread.ident != self._ident:
+                cpu = self._others_cpu_ns[thread.native_id] = threads.cpu_ns(thread.native_id)
+                if (ran := cpu - before.get(thread.native_id, 0)) > 0:
+                    at_work.append((thread, cpu, ran))
+        return at_work
+
+    def _stacks(self, idents: list[int]) -> tuple[dict[int, int], bool]:
+        """These threads' stacks, and whether the main thread is in an operator. No frame outlives this call."""
+        collecting = gc.isenabled()
+        gc.disable()  # a collection inside `_current_frames` can deadlock Python 3.11
+        try:
+            frames = sys._current_frames()
+        finally:
+            if collecting:
+                gc.enable()
+        del frames[threading.get_ident()]  # this frame, which would keep the others alive in a cycle
+        main = frames.get(self._ident)
+        in_operator = main is not None and main.f_code.co_code[main.f_lasti] in _OPERATORS
+        return {ident: self.log.number(frames[ident]) for ident in idents if ident in frames}, in_operator
+
+
+def _rounded(span_ns: int, interval_ns: int) -> int:
+    """A look stands for one interval on average, or for more if it came very late. Equal weights compress well."""
+    return interval_ns if span_ns < 2 * interval_ns else round(span_ns, -6)
+
+
+def _is_from_script(error: Exception) -> bool:
+    """One of the script's own signal handlers can run inside ours, and may raise."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(not frame.f_globals.get("__name__", "").startswith("stallscope.") for frame in frames)

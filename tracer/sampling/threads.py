@@ -1,0 +1,34 @@
+"""What the kernel says of one of this process's threads, to another that looks at it."""
+
+import os
+import resource
+import time
+from contextlib import suppress
+
+_THREAD_CPU_CLOCK = 6  # Linux: CPUCLOCK_SCHED | CPUCLOCK_PERTHREAD_MASK
+
+
+def cpu_ns(native_id: int) -> int:
+    """A thread's time on a core, or 0 once it has ended. `pthread_getcpuclockid` may crash on such a thread."""
+    try:
+        return time.clock_gettime_ns(~native_id << 3 | _THREAD_CPU_CLOCK)
+    except OSError:
+        return 0
+
+
+def is_blocked(native_id: int, cpu_before_ns: int) -> bool:
+    """Whether a thread sleeps, and has not run since that reading of its clock.
+
+    Reading its state releases the GIL, so a thread that only waited for the GIL is awake by then.
+    """
+    if cpu_ns(native_id) != cpu_before_ns:
+        return False
+    with suppress(OSError), open(f"/proc/self/task/{native_id}/stat", "rb", buffering=0) as stat:
+        state = os.read(stat.fileno(), 128).rpartition(b") ")[2][:1]
+        return state in (b"S", b"D") and cpu_ns(native_id) == cpu_before_ns
+    return False
+
+
+def sleeps() -> int:
+    """How often the calling thread has given up its core."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
