@@ -125,7 +125,7 @@ class LineAnalysis:
         rows = samples[samples["phase"].isin(PHASES_OF_PASS["forward"]) & (samples["work"] == MODEL)]
         rows = rows[(rows["state"] == RUNNING) & (rows["thread"] == TRAINING)]
         shares = rows.groupby(["module", "module_kind"], observed=True)["ms"].sum() / rows["ms"].sum()
-        return [ModuleTime(*module, share * forward_ms) for module, share in shares.nlargest(MOST_LINES).items()]
+        return [ModuleTime(name, kind, ms) for (name, kind), ms in (shares.nlargest(MOST_LINES) * forward_ms).items()]
 
     @property
     def _first_measured_step(self) -> int:

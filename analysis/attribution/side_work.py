@@ -56,7 +56,7 @@ def without_side_work(
 
 def _blocking_by_pass(recorded: dict[str, np.ndarray], blocked: np.ndarray) -> dict[str, np.ndarray]:
     """A step's blocking is stored for the passes together, and is spread by their lengths."""
-    passes = sum((recorded[name] for name in PHASES_OF_PASS), np.float32(0))
+    passes = np.sum([recorded[name] for name in PHASES_OF_PASS], axis=0)
     return {name: blocked * _ratio(recorded[name], passes) for name in PHASES_OF_PASS}
 
 
