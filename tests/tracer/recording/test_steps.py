@@ -179,9 +179,10 @@ def test_blocking_inside_the_model_is_not_passed_off_as_work(traced, habit, caus
         assert trial["verdict"]["cause"] == cause and "blocks" in trial["verdict"]["summary"]
 
 
-def test_work_inside_the_model_is_not_called_blocking(traced):
+def test_work_in_a_hook_is_the_hosts_and_is_not_called_blocking(traced):
     run = traced("busy-hook")
-    assert run.budget["compute"] > 25
+    assert run.budget["host"] + run.budget["compute"] > 25
+    assert run.budget["host"] > run.budget["compute"]
     assert "blocked_in_model" not in run.kinds
 
 
