@@ -14,7 +14,6 @@ _LADDER = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _WORKERS_PER_CORE = 8  # workers that wait need no core
 _LONG_SHOT = 0.10  # of the step: what the optimistic assumptions must promise
 _TIE = 0.015
-_COPY_MS_PER_BYTE = 0.2e-6  # on a CPU, DDP copies gradients into its buckets and back
 
 Usable = Callable[[Settings], bool]
 
@@ -113,7 +112,8 @@ def _cpu_heuristics(start: MeasuredConfig) -> Iterator[Idea]:
         half = threads // 2
         yield Idea({"cpu.threads": half, WORKERS: threads - half}, "cores may do more for the loader", loading / 2)
     if start.result.entry.ranks > 1:
-        copying_ms = start.model.link.model.get("gradient_bytes", 0) * _COPY_MS_PER_BYTE
+        link = start.model.link  # copying into DDP's buckets and back moves about as much memory as a cast and back
+        copying_ms = link.model.get("gradient_bytes", 0) / 1e6 * link.costs.cpu_cast_ms_per_mb
         yield Idea({"memory.gradient_as_bucket_view": True}, "gradients are copied twice in each step", copying_ms)
 
 
