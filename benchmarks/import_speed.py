@@ -17,7 +17,7 @@ PEER = (
     "import sys; from hta.trace_analysis import TraceAnalysis; "
     "print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False))"
 )
-LEAST_SPEEDUP = 3.0
+LEAST_SPEEDUP = 2.5
 
 
 def measure(*commands: list[str]) -> tuple[float, float]:

@@ -54,6 +54,8 @@ class LineAnalysis:
     @cached_property
     def lines(self) -> list[Line]:
         """The lines that the step lost most to, without the model's own passes."""
+        if self._budget.samples is None:
+            return []
         lost = self._lost
         outside_model = ~lost["part"].isin(["compute", "straggler"]) & (lost["work"] != MODEL)
         return self._lines(self._losses(lost[outside_model]), self._budget.step_ms)
@@ -61,6 +63,8 @@ class LineAnalysis:
     @cached_property
     def gil_holders(self) -> list[Line]:
         """The lines of other threads for whose hold of the GIL the training thread was blocked."""
+        if self._budget.samples is None:
+            return []
         lost = self._lost
         rows = lost[(lost["state"] == HOLDS_GIL) & (lost["part"] == "blocked")]
         return self._lines(self._losses(rows), self._budget.step_ms)

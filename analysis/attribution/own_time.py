@@ -47,10 +47,11 @@ def _input_parts(trial: StoredTrial, grid: Grid, data_ms: np.ndarray, batches: p
         nothing_to_split = () if trial.run["source"] == "import" or data_ms.any() else ("preprocess", "worker_start")
         return {"input_other": data_ms, **{part: np.zeros_like(data_ms) for part in nothing_to_split}}
     cells = grid.cells(batches)
-    waited_ms = grid.total(cells, batches["wait_ns"]) / NS_PER_MS
+    waited_ms = (grid.total(cells, batches["wait_ns"]) / NS_PER_MS).astype(np.float32)
     # On a GPU only part of the host's wait is felt, and that part is split in the same proportions.
-    felt = np.divide(data_ms, waited_ms, out=np.zeros(grid.shape), where=waited_ms > 0)
-    parts = _split(trial, grid, batches, np.where(in_background(batches), -1, cells), felt)
+    felt = np.divide(data_ms, waited_ms, out=np.zeros_like(waited_ms), where=waited_ms > 0)
+    cells[in_background(batches)] = -1
+    parts = _split(trial, grid, batches, cells, felt)
     parts["input_other"] += np.where(waited_ms > 0, 0, data_ms)
     return parts
 
