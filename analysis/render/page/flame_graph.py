@@ -32,7 +32,7 @@ def _flame_graph(config: ConfigReport) -> Figure:
         "type": "icicle",
         "ids": list(ids.values()),
         "parents": [ids.get(path[:-1], "") for path in ids],
-        "labels": [label(path[-1]) for path in ids],
+        "labels": [label(_short(path[-1])) for path in ids],
         "values": [own[path] for path in ids],
         "hovertext": [f"{label(path[-1], whole=True)}: {wording.ms(ms)}" for path, ms in spent.items()],
         "marker": {"colors": [COLOURS[path[1]] if path[1:] else PALE for path in ids]},
@@ -44,3 +44,8 @@ def _flame_graph(config: ConfigReport) -> Figure:
     caption = "Each cause's time per step, by call stack. Click a frame to zoom in."
     height = 60 + _ROW_HEIGHT * min(max(map(len, ids)), _DEEPEST)
     return figure(caption, [trace], height, uniformtext={"minsize": 10, "mode": "hide"}, margin={"t": 28, "b": 8})
+
+
+def _short(frame: str) -> str:
+    """A library's frame by its last two names. The user's, which end in their place, stay whole."""
+    return frame if frame.endswith(")") else ".".join(frame.split(".")[-2:])
