@@ -11,6 +11,7 @@ import dis
 import gc
 import os
 import random
+import signal
 import sys
 import threading
 import traceback
@@ -69,7 +70,12 @@ class Sampler:
         self._timer = CpuTimer(self._on_signal)
         self._timer.repeat(self.interval_ns)
         atexit.register(self.stop)
-        _thread.start_new_thread(self._watch, ())  # unknown to `threading`, since scripts join all that it lists
+        # The thread inherits this mask. Without it, a signal that the script blocks would go to it and end the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._watch, ())  # unknown to `threading`, since scripts join all that it lists
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def set_interval(self, interval_ns: int) -> None:
         """Call it in the main thread."""

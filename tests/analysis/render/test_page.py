@@ -42,7 +42,8 @@ def opened(browser, tmp_path):
         tab.goto((tmp_path / "report.html").as_uri())
         tab.wait_for_selector("body[data-drawn]")
         assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert tab.evaluate("[...document.querySelectorAll('figure')].every(f => f.querySelector('.point, image'))")
+        drawn = "f => f.querySelector('.point, .slice, image')"
+        assert tab.evaluate(f"[...document.querySelectorAll('figure')].every({drawn})")
         return tab
 
     yield open_run

@@ -68,6 +68,8 @@ COUNTS_SIGNALS = """
 import signal
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
 print(flush=True)
+while not signal.sigpending():  # no thread waits for it yet, so any that does not block it would get it
+    pass
 print(signal.sigwait([signal.SIGUSR1]).name, flush=True)
 signal.sigwait([signal.SIGUSR2])
 print(len(signal.sigpending()))
