@@ -2,13 +2,22 @@
 
 from stallscope.schema.report import Finding
 
-from . import cpu, gil, gpu_setup, gpu_steps, host, inputs, loader_pace, memory, network, setup
+from . import cpu, gil, gpu_setup, gpu_steps, host, inputs, loader_pace, memory, network, setup, stragglers
 from .finding import Evidence
 from .kinds import KINDS
 
 __all__ = ["KINDS", "Evidence", "by_weight", "findings_of", "weight"]
 
-_TIMED_RULES = (inputs.find, loader_pace.find, cpu.find, network.find, host.find, gil.find, gpu_steps.find)
+_TIMED_RULES = (
+    inputs.find,
+    loader_pace.find,
+    cpu.find,
+    network.find,
+    stragglers.find,
+    host.find,
+    gil.find,
+    gpu_steps.find,
+)
 _UNTIMED_RULES = (memory.find, setup.find, gpu_setup.find)
 
 

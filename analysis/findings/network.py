@@ -1,4 +1,4 @@
-"""Findings about collectives, and about ranks that keep others waiting."""
+"""Findings about collectives."""
 
 from collections.abc import Iterator
 
@@ -7,19 +7,16 @@ import numpy as np
 from stallscope.schema.report import CollectiveTraffic, Finding, Traffic
 
 from .. import wording
-from ..attribution.verdict import culprit_of
 from .finding import TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024
 _MANY = 8
-_NOTABLE_SHARE = 0.1  # some transfer, and some jitter between ranks, is what any healthy job has
+_NOTABLE_SHARE = 0.1  # any healthy job has some transfer
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
     if evidence.traffic and evidence.budget.complete and evidence.notable("slow_link", share=_NOTABLE_SHARE):
         yield from _transfer(evidence, evidence.traffic)
-    if evidence.notable("slow_rank", share=_NOTABLE_SHARE):
-        yield evidence.costing(_straggler(evidence))
 
 
 def _transfer(evidence: TimedEvidence, traffic: Traffic) -> Iterator[Finding]:
@@ -87,30 +84,3 @@ def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
         advice += "compress gradients to 16 bits, or accumulate over more samples."
         return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)
     return finding("slow_link", summary, advice + "train on more samples between collectives.", **facts)
-
-
-def _straggler(evidence: TimedEvidence) -> Finding:
-    budget = evidence.budget
-    rank = culprit_of(evidence.trial, budget, "straggler").rank
-    if rank is None:
-        spread = float(np.ptp(budget.own["compute"], axis=0).mean())
-        return finding(
-            "uneven_work",
-            f"Compute differs by {wording.ms(spread)} between ranks within a step, and no one rank is the slow one.",
-            "If samples differ in size, give each rank the same amount: group by length, or pack sequences.",
-            compute_spread_ms=spread,
-        )
-    position = budget.grid.ranks.tolist().index(rank)
-    means = {
-        name: budget.recorded[name].mean(axis=1)
-        for name in ("forward", "backward", "optimizer")
-        if name in budget.recorded
-    }
-    excess = {name: float(mean[position] - np.median(np.delete(mean, position))) for name, mean in means.items()}
-    phase = max(excess, key=lambda name: excess[name])
-    return finding(
-        "slow_rank",
-        f"Rank {rank} spends {wording.ms(excess[phase])} more than its peers in {phase}.",
-        "Swap its device or node with another rank's. If the slowness stays with the rank, it is the code or the data.",
-        excess_ms=excess,
-    )
