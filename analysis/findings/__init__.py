@@ -29,9 +29,10 @@ def findings_of(evidence: Evidence) -> list[Finding]:
 
 
 def by_weight(findings: list[Finding]) -> list[Finding]:
-    """The largest predicted gain first. Those with no prediction follow, by what is at stake."""
+    """The one with most to gain first. Those with no prediction follow, by what is at stake."""
     return sorted(findings, key=weight)
 
 
 def weight(finding: Finding) -> tuple[bool, float, float]:
-    return finding.predicted_gain_ms is None, -(finding.predicted_gain_ms or 0), -(finding.at_stake_ms or 0)
+    most_ms = finding.predicted_gain_ms if finding.max_gain_ms is None else finding.max_gain_ms
+    return most_ms is None, -(most_ms or 0), -(finding.at_stake_ms or 0)

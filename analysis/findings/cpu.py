@@ -76,7 +76,7 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
     if wanted > allowed:
         spare = max(0, allowed // cores.ranks - cores.threads)
         if spare < workers:
-            advice = f"Try {wording.counted(spare, 'worker')} per rank, or a node with more cores."
+            advice = "A node with more cores, or batches that are cheaper to make, would shorten the wait."
             return finding("too_few_cores", summary, advice, {"loader.num_workers": spare}, **facts)
         advice = f"Run fewer {'ranks' if cores.ranks > 1 else 'threads'} on this node, or use one with more cores."
         return finding("too_few_cores", summary, advice, **facts)

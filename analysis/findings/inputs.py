@@ -99,10 +99,10 @@ def _preprocessing(evidence: TimedEvidence) -> Finding:
     summary = f"A step's batches take {wording.ms(cpu_ms)} of CPU time, with {wording.counted(workers, 'worker')}."
     facts = {"cpu_ms_per_step": cpu_ms, "workers": workers, "spare_cores_per_rank": max(room, 0)}
     if wanted > workers and any(loader["kind"] == "DataLoader" for _, loader in evidence.trial.training_loaders()):
-        advice = f"Use {wording.counted(wanted, 'worker')} per rank."
+        advice = "Cheaper batches would help: decode or resize once, ahead of training."
         return finding("heavy_preprocessing", summary, advice, {"loader.num_workers": wanted}, **facts)
     advice = "Make the work cheaper: decode or resize once, ahead of training."
-    advice += " There is no spare core for more workers." if room <= workers else " Or move it into DataLoader workers."
+    advice += " Or move it into DataLoader workers." * (room > workers)
     return finding("heavy_preprocessing", summary, advice, **facts)
 
 
@@ -132,7 +132,7 @@ def _restarts(evidence: TimedEvidence) -> Finding:
         return finding("worker_restarts", summary, "Keep one iterator, in place of next(iter(loader)).", **facts)
     if loader.get("persistent_workers"):
         return finding("worker_restarts", summary, "Build the DataLoader once, or make the epochs longer.", **facts)
-    advice = "Pass persistent_workers=True, and build the DataLoader once."
+    advice = "Build the DataLoader once, and keep it between epochs."
     return finding("worker_restarts", summary, advice, {"loader.persistent_workers": True}, **facts)
 
 
@@ -166,7 +166,7 @@ def _other_wait(evidence: TimedEvidence) -> Finding:
     return finding(
         "input_wait",
         "Making a batch blocks with no read from a disk: a remote store, a lock or a sleep.",
-        "More workers overlap such waits, unless the other side is at its limit.",
+        "A copy of the data on the node would end the wait, if that is for a remote store.",
         {"loader.num_workers": max(2, 2 * workers)},
         blocked_ms_per_step=blocked_ms,
         workers=workers,

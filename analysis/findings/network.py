@@ -72,6 +72,8 @@ def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
     on_sockets = "nccl" not in (traffic.backend or "") or "NET/Socket" in transports
     sent = {f"{host}:{name}": count for (host, name), count in evidence.nodes.growth("net_sent_bytes").items() if count}
     busiest = dict(sorted(sent.items(), key=lambda item: -item[1])[:8]) if on_sockets else {}
+    if on_loopback := next(iter(busiest), "").endswith(":lo") or (not busiest and len(evidence.trial.hosts) < 2):
+        busiest = {}
     bus = traffic.bus_bits_per_s
     summary = f"Collectives carry {wording.size(traffic.payload_bytes_per_step)} a step"
     summary += f", at a bus bandwidth of {wording.rate(bus)}" if bus else ""
@@ -79,8 +81,11 @@ def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
     summary += f" ({', '.join(transports)})" if transports else ""
     summary += f". Most bytes left by {next(iter(busiest))}." if busiest else "."
     facts = {"bus_bits_per_s": bus, "backend": traffic.backend, "sent_bytes_by_interface": busiest}
-    advice = f"Check that this is the fast {'interface and ' * on_sockets}transport. Then send less: "
+    advice = "Send less by training on more samples between collectives: a larger batch, or gradient accumulation."
+    if not on_loopback and on_sockets:
+        advice = f"Check that this is the fastest interface and transport between the nodes. {advice}"
+    elif "nccl" in (traffic.backend or ""):
+        advice = f"Check that this is the fastest transport between the GPUs. {advice}"
     if "gradients" in traffic.kinds and not any(model.get("comm_hook") for model in evidence.trial.models):
-        advice += "compress gradients to 16 bits, or accumulate over more samples."
         return finding("slow_link", summary, advice, {"network.compression": "fp16"}, **facts)
-    return finding("slow_link", summary, advice + "train on more samples between collectives.", **facts)
+    return finding("slow_link", summary, advice, **facts)

@@ -5,8 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from . import Settings
+from .advice import Edit as Edit
+from .advice import Gain
 from .report import Verdict
-from .studies import Interval
+from .studies import Basis, Interval
 
 
 class ReplayCheck(Struct):
@@ -47,18 +49,8 @@ class Prediction(Struct, kw_only=True):
     summary: str = ""
 
 
-class Edit(Struct):
-    """`old` and `new` are whole lines from `line` on. Without them, `summary` alone says what to do."""
-
-    summary: str
-    file: str | None
-    line: int | None
-    old: str | None
-    new: str | None
-
-
 class Confirmation(Struct, kw_only=True):
-    """Fresh, interleaved trials of the baseline and the winner. Gains are shares of the baseline's step."""
+    """Fresh, interleaved trials of the baseline and the winner. Gains are shares of the baseline's time per `basis`."""
 
     config: str
     settings: Settings
@@ -69,6 +61,9 @@ class Confirmation(Struct, kw_only=True):
     gain: float | None
     gain_interval: Interval | None
     failed: int
+    basis: Basis = "step"
+    baseline_samples_per_s: float | None = None
+    samples_per_s: float | None = None
 
 
 class TriedChange(Struct, kw_only=True):
@@ -78,7 +73,9 @@ class TriedChange(Struct, kw_only=True):
     predicted_ms: float | None
     step_ms: float | None
     memory_bytes: float | None
-    status: Literal["ok", "failed", "over memory"]
+    status: Literal["ok", "failed", "over memory", "no effect"]
+    samples_per_s: float | None = None
+    slowdown: float | None = None  # against the baseline: per step, or per sample where the batch differs
 
 
 class TriedRule(Struct, kw_only=True):
@@ -95,10 +92,17 @@ class HardwareAdvice(Struct):
     gain_ms: float | None  # the most that it could bring
 
 
+class MoreTime(Struct):
+    """What would settle an open result: this many more trials, which take about this long."""
+
+    trials: int
+    seconds: float
+
+
 class Tuning(Struct, kw_only=True):
     format: int
     run: str
-    outcome: Literal["improved", "no change", "unconfirmed"]
+    outcome: Literal["improved", "no change", "unconfirmed", "inconclusive"]
     settings: Settings
     baseline_ms: float
     verdict: Verdict
@@ -111,5 +115,7 @@ class Tuning(Struct, kw_only=True):
     trials: int
     seconds: float
     memory_limit_bytes: float | None
+    to_settle: MoreTime | None = None
+    gain: Gain | None = None
     notes: list[str]
     summary: str = ""

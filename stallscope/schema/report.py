@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from . import Settings
+from .advice import Advice, Edit, GainBasis
 from .facts import Machine
 from .gpu_report import GpuSummary
 from .lines import ComputeSplit, FoldedStack, Line, Place, SlowerLine
@@ -39,7 +40,11 @@ class StartupVerdict(Struct):
 
 
 class Finding(Struct, kw_only=True):
-    """Something worth knowing. Its times are per step, and `settings` would try `next_step`."""
+    """Something worth knowing. Its times are per step, and `settings` would try `next_step`.
+
+    `predicted_gain_ms` is the gain of `settings`, unless `gain_basis` calls it an upper bound. `max_gain_ms` is always
+    that bound: the gain if all that is at stake were gone.
+    """
 
     kind: str
     cause: str | None = None
@@ -51,6 +56,11 @@ class Finding(Struct, kw_only=True):
     next_step: str
     settings: Settings
     predicted_gain_ms: float | None = None
+    gain_basis: GainBasis | None = None
+    max_gain_ms: float | None = None
+    edits: list[Edit] = []
+    consequences: list[str] = []  # of `settings`, for the training
+    rejected: list[str] = []  # why settings that the evidence suggests are not advised
 
 
 class CollectiveTraffic(Struct):
@@ -212,6 +222,7 @@ class ConfigReport(Measurements, kw_only=True):
     intervals: Intervals
     cuda_startup_ms: Times | None = None
     memory: Memory | None = None
+    advice: list[Advice] = []
     baseline: bool = False
     difference: Difference | None = None
 
