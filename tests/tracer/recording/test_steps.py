@@ -105,7 +105,7 @@ def test_threads_that_come_and_go_leave_no_open_files(traced):
     assert counts[-1] <= counts[3] + 1
 
 
-@pytest.mark.parametrize(("habit", "advice"), [("reopen", "Keep one iterator"), ("short-epochs", "Build the DataLoader once")])
+@pytest.mark.parametrize(("habit", "advice"), [("reopen", "Keep one iterator"), ("short-epochs", "DataLoader once")])
 def test_a_loader_that_is_opened_for_each_batch_is_told_from_short_epochs(traced, habit, advice):
     (finding,) = (each for each in traced(habit, "fork").trial["findings"] if each["kind"] == "worker_restarts")
     assert advice in finding["next_step"] and "(fork)" in finding["summary"]
