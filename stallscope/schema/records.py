@@ -7,6 +7,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from stallscope.schema import Settings, Value
 from stallscope.schema.facts import Cpu, Loader, MemoryReading, Model, RankError, ReadRate
 from stallscope.schema.gpu import GpuRecord
+from stallscope.schema.parallel import Group, Pipeline, ShardedModel, Style
 
 
 class ConfigRecord(TypedDict):
@@ -94,6 +95,10 @@ class RankRecord(TypedDict, total=False):
     cached_fraction: float | None  # under `trace --data`, on each node's first rank
     loaders: list[Loader]
     models: list[Model]
+    styles: list[Style]
+    groups: dict[str, Group]  # by the name in the collectives table
+    pipeline: Pipeline
+    sharded_models: list[ShardedModel]
     cpu: Cpu
     read_limit: ReadRate | None
     memory: dict[str, MemoryReading]  # PSS at the `start` and the `end` of the measured steps

@@ -21,7 +21,11 @@ TOTALS = (*_FIRST, *(name for name in _spooled(STEPS) if name not in (*_FIRST, "
 # Consecutive rows with one step number are parts of one step. A row owns the next `collectives` and `batches` rows.
 STEP_ROW = ("step", "start_ns", "length_ns", "collectives", "batches", *TOTALS)
 # `channel` is an index into the record's `channels`, which holds [group, kind, group size].
-COLLECTIVE_ROW = ("channel", *_spooled(COLLECTIVES))
+# `phase` is an index into TOTALS, and `peer` is NO_PEER for all but sends and receives.
+COLLECTIVE_ROW = ("channel", "phase", *_spooled(COLLECTIVES))
+NO_PEER = -1
+# A pipeline's passes lie among the collectives, in these columns. Their channels are negative: ~index into PASS_KINDS.
+PASS_IN_COLLECTIVE_ROW = {"stage": "peer", "microbatch": "seq", "start_ns": "start_ns", "duration_ns": "exposed_ns"}
 BATCH_ROW = tuple(_spooled(BATCHES))
 
 # Each takes a dict of values by column name, and gives the row.

@@ -77,6 +77,31 @@ COLLECTIVES = (
     Column("duration_ns", "How long it ran, hidden or not. Only imported traces have it.", spooled=False),
     Column("runq_ns", "Run-queue delay of the waiting thread and the communication threads during the wait."),
     Column("cpu_ns", "CPU time of gloo's threads during the wait."),
+    Column("peer", "For a send or a receive: the global rank of the other end.", "int32"),
+    Column("wire_bytes", "The bytes that this rank really sent for it, or for a receive those that it received."),
+    Column("launch_time_ns", "When the rank issued it, on the same clock. Before `start_ns` if it was asynchronous."),
+    Column(
+        "phase",
+        "Where the rank waited: `forward`, `backward`, `optimizer`, `data`, `checkpoint`, or `loop` for elsewhere.",
+        "string",
+    ),
+)
+
+PASS_KINDS = ("forward", "backward", "backward_input", "backward_weight")
+
+PASSES = (
+    _RANK,
+    _STEP,
+    Column("stage", "The pipeline stage, from 0.", "int32", required=True),
+    Column("microbatch", "The micro-batch's number within the step's schedule, from 0.", "int32", required=True),
+    Column(
+        "kind",
+        "`forward` or `backward`; `backward_input` and `backward_weight` where the schedule splits that.",
+        "string",
+        required=True,
+    ),
+    Column("start_ns", "When the pass began, on the clock of the step's `start_ns`."),
+    Column("duration_ns", "Its length, with the loss and any waits for collectives inside it.", required=True),
 )
 
 BATCHES = (
@@ -157,6 +182,7 @@ FRAMES = (
 TABLES = {
     "steps": STEPS,
     "collectives": COLLECTIVES,
+    "passes": PASSES,
     "batches": BATCHES,
     "samples": SAMPLES,
     "stacks": STACKS,

@@ -19,6 +19,7 @@ from stallscope.schema.spool import (
 from stallscope.schema.stacks import stacks_path
 from stallscope.schema.tables import STEPS
 
+from .collective_rows import collective_tables
 from .files import replacing, write_json
 from .layout import TrialFolder
 from .parquet import write_table
@@ -92,9 +93,7 @@ def _tables(path: Path, notes: dict[str, Any]) -> dict[str, Columns]:
         columns[name] = columns[name] + notes["clock_offset_ns"]
     batches["fetch_start_ns"] = batches["fetch_start_ns"] + notes["clock_offset_ns"]
     batches["first"] = batches["first"].astype(bool)
-    channels = np.array(notes["channels"], dtype=object).reshape(-1, 3)[collectives.pop("channel")]
-    collectives["group"], collectives["kind"], collectives["group_size"] = channels.T
-    return {"steps": _whole_steps(steps, notes["warmup"]), "collectives": collectives, "batches": batches}
+    return {"steps": _whole_steps(steps, notes["warmup"]), "batches": batches, **collective_tables(collectives, notes)}
 
 
 def _whole_steps(rows: Columns, warmup: int) -> Columns:

@@ -77,6 +77,7 @@ class Waits:
     def record(self, wait: Wait, number: tuple[int, int], payload_bytes: int) -> None:
         row = {"channel": number[0], "seq": number[1], "payload_bytes": payload_bytes, "start_ns": wait.start_ns}
         row |= {"lead_ns": wait.lead_ns, "exposed_ns": wait.exposed_ns, "cpu_ns": wait.cpu_ns}
+        row |= {"phase": wait.resumed, "peer": -1, "wire_bytes": -1, "launch_time_ns": wait.start_ns}
         row["runq_ns"] = min(wait.runq_ns, wait.exposed_ns)
         self._timeline.collectives.append(collective_row(row))
         self._ended_at = self._timeline.since
