@@ -15,6 +15,7 @@ from .summary import verdict_text
 FEW = 4  # configs that fit side by side, each with its difference
 MANY = 20  # configs, past which a brief report picks among their budgets
 _NOTABLE = 0.03  # of a step
+_OF_ANY_JOB = [cause for cause in CAUSES if cause != "pipeline_bubble"]  # which is null without a pipeline
 
 
 def in_order(configs: Sequence[ConfigReport]) -> list[ConfigReport]:
@@ -58,7 +59,7 @@ def one_budget(config: ConfigReport, brief: bool) -> list[Block]:
         ]
         for cause, spent in sorted(measured.items(), key=lambda item: (item[0] == "unexplained", -item[1]))
     ]
-    absent = [] if brief else [cause for cause in CAUSES if cause not in measured]
+    absent = [] if brief else [cause for cause in _OF_ANY_JOB if cause not in measured]
     rows += [[cause_text(cause), NOT_MEASURED, NOT_MEASURED, "", Text(MEANING[cause], "faint")] for cause in absent]
     margin = "± is the 95% interval over repeats." if config.repeats > 1 else "One trial gives no interval."
     table = Table(["cause", "ms", "share", "", ""], "lrrlw", rows)
@@ -66,7 +67,7 @@ def one_budget(config: ConfigReport, brief: bool) -> list[Block]:
 
 
 def _never_measured(configs: Sequence[ConfigReport]) -> str:
-    causes = [cause for cause in CAUSES if all(config.budget_ms[cause] is None for config in configs)]
+    causes = [cause for cause in _OF_ANY_JOB if all(config.budget_ms[cause] is None for config in configs)]
     return f"Not measured: {', '.join(causes)}." if causes else ""
 
 

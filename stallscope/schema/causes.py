@@ -86,6 +86,13 @@ TABLE = (
         (Part("straggler", "path"),),
     ),
     Cause(
+        "pipeline_bubble",
+        "filling and draining the pipeline",
+        "The idle time that a pipeline's schedule would have with equal stages. Null without a pipeline.",
+        "#9988FF",
+        (Part("pipeline_bubble", "path"),),
+    ),
+    Cause(
         "cuda_context",
         "CUDA contexts, module loading and driver allocations",
         "Creating contexts, loading modules, and driver allocations.",
