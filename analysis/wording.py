@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stallscope.schema import Settings, Value
 from stallscope.settings import as_text
+from stallscope.units import format_ranks
 
 
 def ms(value: float) -> str:
@@ -37,14 +38,7 @@ def counted(count: float, noun: str) -> str:
 
 def ranks_text(ranks: Sequence[int]) -> str:
     """`rank 3`, or `ranks 0, 2-5`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    shown = ", ".join("-".join(map(str, run)) for run in runs[:6]) + (", ..." if len(runs) > 6 else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+    return format_ranks(ranks)
 
 
 def value_text(value: Value) -> str:

@@ -1,6 +1,7 @@
 """Quantities as people type them. What could mean two things is refused, with both spellings in the message."""
 
 import re
+from collections.abc import Collection
 from decimal import Decimal
 
 from stallscope.errors import InputError
@@ -125,3 +126,18 @@ def format_size(size_bytes: int) -> str:
     prefixes = ("Ti", "T", "Gi", "G", "Mi", "M", "Ki", "k")
     prefix = next((prefix for prefix in prefixes if size_bytes and size_bytes % _PREFIXES[prefix.lower()] == 0), "")
     return f"{size_bytes // _PREFIXES[prefix.lower()]}{prefix}B"
+
+
+def format_ranks(ranks: Collection[int], before_last: str = ", ") -> str:
+    """`rank 3`, or `ranks 0, 2-5`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    words = ["-".join(map(str, run)) for run in runs]
+    if len(words) > 6:
+        return f"ranks {', '.join(words[:6])}, ..."
+    shown = before_last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
