@@ -1,8 +1,11 @@
-"""The cases: what is done to a two-rank job, and the answer that follows from it."""
+"""The cases: what is done to a job, and the answer that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ALL, MOVING = "all", "moving"
+LARGE_FAULT = 2.0
+SMALL_FAULTS = (0.05, 0.1, 0.2)
+_SECOND_FAULT = 0.4  # of the first
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Case:
     rank: int | None = None
     habits: tuple[str, ...] = ()  # slow things that the script does
     options: tuple[str, ...] = ()  # the script's flags, in the baseline too
-    link_bits_per_s: float | None = None
+    link: bool = False
     disk: str | None = None
     cold: bool = False  # the data is not cached, on a disk that is fast
     slow_writes: bool = False
@@ -23,27 +26,53 @@ class Case:
     quota_cores: float | None = None
     one_core: bool = False
     second_cause: str | None = None  # a smaller fault beside the first, which must be among the findings
+    ranks: int = 2
+    size: float = LARGE_FAULT  # what the fault adds, as a share of the healthy step
 
     @property
     def healthy(self) -> bool:
         return self.cause == "compute"
 
+    @property
+    def small(self) -> bool:
+        return self.size < LARGE_FAULT
 
-LARGE = ("--large", "--steps", "20")
+    @property
+    def uneven_lengths(self) -> bool:
+        return "lengths=all" in self.habits
+
+    def size_of(self, cause: str) -> float:
+        return self.size * (_SECOND_FAULT if cause == self.second_cause else 1)
+
+    def without_fault(self, *options: str) -> "Case":
+        return Case(self.name, self.workload, "compute", options=(*self.options, *options), ranks=self.ranks)
+
+
+CAUSE_OF_HABIT = {
+    "chatter": "network",
+    "checkpoint": "disk_io",
+    "decode": "preprocess",
+    "restart": "loader_overhead",
+    "remote": "input_other",
+    "threads": "cpu_contention",
+    **dict.fromkeys(("slow-backward", "slow-device", "lengths"), "straggler"),
+    **dict.fromkeys(("logger", "metrics", "collect"), "host"),
+}
+LARGE = ("--large",)
 WORKER = ("--workers", "1")
 FUNCTION = ("--loading", "function")
 
-CASES = (
+_LARGE_CASES = (
     Case("healthy digits", "digits", "compute", options=LARGE),
     Case("healthy resnet", "resnet34", "compute", options=LARGE),
     Case("healthy transformer", "transformer", "compute", options=LARGE),
     Case("healthy, no DataLoader", "transformer", "compute", options=LARGE + FUNCTION),
-    Case("link 100 Mbit", "digits", "network", link_bits_per_s=100e6),
-    Case("link 80 Mbit, with buffers", "resnet34", "network", link_bits_per_s=80e6),
-    Case("link 120 Mbit", "transformer", "network", link_bits_per_s=120e6),
-    Case("link 100 Mbit, workers", "digits", "network", options=WORKER, link_bits_per_s=100e6),
+    Case("link", "digits", "network", link=True),
+    Case("link, with buffers", "resnet34", "network", link=True),
+    Case("link, transformer", "transformer", "network", link=True),
+    Case("link, workers", "digits", "network", options=WORKER, link=True),
     Case("200 small all-reduces", "digits", "network", habits=("chatter=all",)),
-    Case("link 60 Mbit, resnet workers", "resnet34", "network", options=WORKER, link_bits_per_s=60e6),
+    Case("link, resnet workers", "resnet34", "network", options=WORKER, link=True),
     Case("disk, all", "digits", "disk_io", disk=ALL),
     Case("disk, all, workers", "resnet34", "disk_io", options=WORKER, disk=ALL),
     Case("disk, rank 1", "resnet34", "disk_io", 1, disk="1"),
@@ -72,21 +101,42 @@ CASES = (
     Case("a thread per core", "transformer", "cpu_contention", None, ("threads=all",)),
     Case("slow backward, rank 1", "digits", "straggler", 1, ("slow-backward=1",)),
     Case("slow device, rank 0", "resnet34", "straggler", 0, ("slow-device=0",)),
-    Case("uneven work", "transformer", "straggler", None, ("slow-backward=moving",)),
+    Case("slow backward, moving", "transformer", "straggler", None, ("slow-backward=moving",)),
+    Case("uneven lengths", "transformer", "straggler", None, ("lengths=all",), LARGE),
     Case("logger blocks, rank 0", "digits", "host", 0, ("logger=0",)),
     Case("logger blocks, all", "transformer", "host", None, ("logger=all",)),
     Case("metrics in Python, rank 1", "resnet34", "host", 1, ("metrics=1",)),
     Case("garbage collection, moving", "digits", "host", None, ("collect=moving",)),
-    Case("disk on rank 1 + link", "digits", "disk_io", 1, disk="1", link_bits_per_s=250e6, second_cause="network"),
-    Case("link + slow rank", "resnet34", "network", None, ("slow-backward=1",), (), 50e6, second_cause="straggler"),
+    Case("disk on rank 1 + link", "digits", "disk_io", 1, disk="1", link=True, second_cause="network"),
+    Case("link + slow rank", "resnet34", "network", None, ("slow-backward=1",), link=True, second_cause="straggler"),
     Case("decoding + logger", "digits", "preprocess", None, ("decode=all", "logger=0"), second_cause="host"),
-    Case(
-        "link + neighbours",
-        "digits",
-        "network",
-        None,
-        link_bits_per_s=50e6,
-        neighbours=ALL,
-        second_cause="cpu_contention",
-    ),
+    Case("link + neighbours", "digits", "network", link=True, neighbours=ALL, second_cause="cpu_contention"),
+)
+
+# Each is run at every size in SMALL_FAULTS. Four ranks train the model that waits, so that they fit on two cores.
+_SMALL_CASES = (
+    Case("link", "digits", "network", options=LARGE, link=True),
+    Case("checkpoints, rank 0", "transformer", "disk_io", 0, ("checkpoint=0",), LARGE, slow_writes=True),
+    Case("decoding, all", "resnet34", "preprocess", None, ("decode=all",), LARGE),
+    Case("decoding, rank 1", "digits", "preprocess", 1, ("decode=1",), LARGE),
+    Case("worker start, all", "waiting", "loader_overhead", None, ("restart=all",), WORKER),
+    Case("remote store, rank 0", "transformer", "input_other", 0, ("remote=0",), LARGE),
+    Case("neighbours, rank 1", "digits", "cpu_contention", 1, options=LARGE, neighbours="1"),
+    Case("slow backward, rank 1", "digits", "straggler", 1, ("slow-backward=1",), LARGE),
+    Case("slow device, rank 0", "transformer", "straggler", 0, ("slow-device=0",), LARGE),
+    Case("logger blocks, rank 0", "resnet34", "host", 0, ("logger=0",), LARGE),
+    Case("metrics in Python, all", "transformer", "host", None, ("metrics=all",), LARGE),
+    Case("garbage collection, moving", "digits", "host", None, ("collect=moving",), LARGE),
+    Case("4 ranks, link", "waiting", "network", link=True, ranks=4),
+    Case("4 ranks, disk, rank 2", "waiting", "disk_io", 2, disk="2", ranks=4),
+    Case("4 ranks, decoding, rank 3", "waiting", "preprocess", 3, ("decode=3",), ranks=4),
+    Case("4 ranks, remote store, all", "waiting", "input_other", None, ("remote=all",), ranks=4),
+    Case("4 ranks, slow device, rank 2", "waiting", "straggler", 2, ("slow-device=2",), ranks=4),
+    Case("4 ranks, slow device, moving", "waiting", "straggler", None, ("slow-device=moving",), ranks=4),
+    Case("4 ranks, uneven lengths", "waiting", "straggler", None, ("lengths=all",), ranks=4),
+    Case("4 ranks, metrics in Python, rank 1", "waiting", "host", 1, ("metrics=1",), ranks=4),
+)
+
+CASES = _LARGE_CASES + tuple(
+    replace(case, name=f"{case.name}, at {size:.0%}", size=size) for case in _SMALL_CASES for size in SMALL_FAULTS
 )

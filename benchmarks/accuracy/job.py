@@ -5,13 +5,14 @@ It knows nothing of the tracer, and prints the mean step that its own clock saw.
 
 import argparse
 import contextlib
+import functools
 import gc
 import hashlib
 import itertools
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,32 +24,64 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, de
 from stallscope.workloads import digits, resnet34, transformer
 
 WARMUP = 5
+EPOCH_STEPS = 10  # where workers start again, and between checkpoints
+WAITING_S = 0.08
+
+
+class Delayed(torch.autograd.Function):
+    """Passes a tensor on, and takes time to do so in each pass."""
+
+    @staticmethod
+    def forward(context: Any, values: Any, spend: Callable[[float], None], forward_s: float, backward_s: float) -> Any:
+        context.delay = functools.partial(spend, backward_s)
+        return spend(forward_s) or values.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return context.delay() or gradients[0], None, None, None
+
+
+class Waiting(torch.nn.Sequential):
+    """A small model that mostly waits, as for a device, in proportion to its input. Many ranks fit on few cores."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.nn.Linear(digits.SIDE**2, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        seconds = WAITING_S * images.shape[-1] / digits.SIDE
+        pixels = torch.nn.functional.adaptive_avg_pool2d(images, digits.SIDE).flatten(1)
+        return Delayed.apply(super().forward(pixels), time.sleep, seconds / 3, 2 * seconds / 3)
+
+
 WORKLOADS: dict[str, tuple[Any, Any, int]] = {  # data set, model, batch size
     "digits": (digits.Digits, digits.build_model, 8),
     "resnet34": (lambda root: resnet34.Photos(root, 64), lambda: resnet34.build_model(8), 16),
     "transformer": (transformer.Tokens, lambda: transformer.build_model(96), 4),
+    "waiting": (digits.Digits, Waiting, 8),
 }
 
 
 class Habits:
-    """`NAME=WHO`: a slow thing, and who does it: `all`, a rank, or `moving` for ranks that take turns."""
+    """`NAME=WHO=MS`: a slow thing, who does it, and its time per step. WHO is `all`, a rank, or `moving` for turns."""
 
     def __init__(self, words: list[str], rank: int, ranks: int) -> None:
-        self._who = dict(word.split("=") for word in words)
+        self._habits = {name: (who, float(ms) / 1000) for name, who, ms in (word.split("=") for word in words)}
         self._rank, self._ranks = rank, ranks
 
     def __contains__(self, name: str) -> bool:
-        return name in self._who
+        return name in self._habits
 
-    def now(self, name: str, step: int) -> bool:
-        turn = str(step // 3 % self._ranks)
-        return self._who.get(name, "").replace("moving", turn) in ("all", str(self._rank))
+    def seconds(self, name: str, step: int | None = None) -> float:
+        """What the habit takes on this rank in this step, or else whenever it strikes."""
+        who, seconds = self._habits.get(name, ("all", 0))
+        turn = self._rank if step is None else step // 3 % self._ranks
+        return seconds * (who.replace("moving", str(turn)) in ("all", str(self._rank)))
 
 
 def hash_for(seconds: float) -> None:
     end = time.thread_time() + seconds
     while time.thread_time() < end:
-        hashlib.sha256(bytes(20_000)).digest()
+        hashlib.sha256(bytes(5_000)).digest()
 
 
 class Samples(Dataset[Any]):
@@ -61,10 +94,10 @@ class Samples(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         step = next(self.made) // self.batch_size
-        if self.habits.now("decode", step):
-            hash_for(0.12 / self.batch_size)
-        if self.habits.now("remote", step):
-            time.sleep(0.16 / self.batch_size)
+        if seconds := self.habits.seconds("decode", step):
+            hash_for(seconds / self.batch_size)
+        if seconds := self.habits.seconds("remote", step):
+            time.sleep(seconds / self.batch_size)
         return self.inner[index]
 
 
@@ -79,8 +112,25 @@ class Repeated(torch.nn.Module):
         return self.model(torch.cat([inputs] * self.times)).unflatten(0, (self.times, -1)).mean(0)
 
 
-def connect_to_database(worker: int) -> None:
-    time.sleep(0.25)
+def connect_to_database(ready_at: float, worker: int) -> None:
+    time.sleep(max(0, ready_at - time.monotonic()))
+
+
+def of_uneven_length(source: Iterator[Any], excess: float) -> Iterator[Any]:
+    """Cuts each batch to a random length, so that the longest of the ranks' exceeds the others by about this share."""
+    chooser, spread = random.Random(dist.get_rank()), min(0.9, 2.5 * excess)  # of 4 draws: 0.4 of the range
+    for inputs, targets in source:
+        length = round(inputs.shape[-1] * chooser.uniform(1 - spread, 1))
+        yield inputs[..., :length], targets[..., :length] if targets.ndim > 1 else targets
+
+
+def heap_collected_in(seconds: float) -> list[list[int]]:
+    if not seconds:
+        return []
+    heap = [[index] for index in range(100_000)]
+    began = time.thread_time()
+    gc.collect()
+    return [[index] for index in range(int(len(heap) * seconds / (time.thread_time() - began)))]
 
 
 def batches(dataset: Any, batch_size: int, args: argparse.Namespace, habits: Habits) -> Iterator[Any]:
@@ -92,34 +142,34 @@ def batches(dataset: Any, batch_size: int, args: argparse.Namespace, habits: Hab
         yield from itertools.repeat(get_batch())
     while args.loading == "function":
         yield get_batch()
-    restarts = habits.now("restart", 0)
-    if restarts:
-        dataset = Subset(dataset, range(3 * batch_size * dist.get_world_size()))
+    start_s = EPOCH_STEPS * habits.seconds("restart")
+    if start_s:
+        dataset = Subset(dataset, range(EPOCH_STEPS * batch_size * dist.get_world_size()))
     sampler: DistributedSampler[Any] = DistributedSampler(dataset)
-    start = connect_to_database if restarts else None
-    loader = DataLoader(dataset, batch_size, sampler=sampler, num_workers=args.workers, worker_init_fn=start)
+    loader = DataLoader(dataset, batch_size, sampler=sampler, num_workers=args.workers)
     for epoch in itertools.count():
         sampler.set_epoch(epoch)
+        loader.worker_init_fn = functools.partial(connect_to_database, time.monotonic() + start_s)
         yield from loader
 
 
-def learn(model: Any, batch: Any, step: int, habits: Habits) -> None:
+def learn(model: Any, batch: Any, step: int, habits: Habits, extra_backward_s: float) -> None:
     outputs = model(batch[0])
-    if habits.now("slow-backward", step):
-        outputs.register_hook(lambda gradient: hash_for(0.08))
-    if habits.now("slow-device", step):
-        outputs.register_hook(lambda gradient: time.sleep(0.08))
+    if seconds := habits.seconds("slow-backward", step) + extra_backward_s:
+        outputs = Delayed.apply(outputs, hash_for, 0, seconds)
+    if seconds := habits.seconds("slow-device", step):
+        outputs = Delayed.apply(outputs, time.sleep, seconds / 3, 2 * seconds / 3)
     torch.nn.functional.cross_entropy(outputs.flatten(0, -2), batch[1].flatten()).backward()
 
 
 def between_steps(model: Any, step: int, habits: Habits, scratch: Path) -> None:
-    if habits.now("logger", step):
-        time.sleep(0.08)
-    if habits.now("metrics", step):
-        hash_for(0.08)
-    if habits.now("collect", step):
+    if seconds := habits.seconds("logger", step):
+        time.sleep(seconds)
+    if seconds := habits.seconds("metrics", step):
+        hash_for(seconds)
+    if habits.seconds("collect", step):
         gc.collect()
-    if habits.now("checkpoint", step) and step % 10 == 9:
+    if habits.seconds("checkpoint", step) and step % EPOCH_STEPS == EPOCH_STEPS - 2:
         with open(scratch / f"model-{dist.get_rank()}.pt", "wb") as file:
             torch.save(model.state_dict(), file)
             file.flush()
@@ -146,12 +196,10 @@ def main() -> None:
     habits = Habits(args.habits, dist.get_rank(), dist.get_world_size())
     if "threads" in habits:
         torch.set_num_threads(os.cpu_count() or 1)
-    heap = [[index] for index in range(2_000_000 if "collect" in habits else 0)]
+    heap = heap_collected_in(habits.seconds("collect"))
     make_dataset, make_model, batch_size = WORKLOADS[args.workload]
     model = Repeated(make_model(), 4) if args.large else make_model()
     model = model if args.no_sync else DistributedDataParallel(model)
-    if args.extra_backward_ms:
-        [*model.parameters()][-1].register_hook(lambda gradient: hash_for(args.extra_backward_ms / 1000))
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
     marked: Any = contextlib.nullcontext
     if args.traceml:
@@ -162,10 +210,12 @@ def main() -> None:
 
     ends = []
     source = batches(Samples(make_dataset(args.data / args.workload), habits, batch_size), batch_size, args, habits)
+    if "lengths" in habits:
+        source = of_uneven_length(source, habits.seconds("lengths") / WAITING_S)
     for step, batch in zip(range(args.steps), source, strict=False):
         with marked(model):
             optimizer.zero_grad()
-            learn(model, batch, step, habits)
+            learn(model, batch, step, habits, args.extra_backward_ms / 1000)
             optimizer.step()
             ends.append(time.perf_counter())
             between_steps(model, step, habits, args.data)

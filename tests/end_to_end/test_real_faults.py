@@ -6,18 +6,19 @@ import sys
 import pytest
 
 from benchmarks.accuracy.cases import CASES
-from benchmarks.accuracy.impose import run_case, unavailable
+from benchmarks.accuracy.impose import Healthy, link_bits_per_s, run_case, unavailable
 from benchmarks.faults import SlowDisk
 from stallscope.analysis.report.build import build_report
 from tests.support.load import assert_blames, had_its_cores
 
 FINDINGS = {
-    "link 100 Mbit": "slow_link",
+    "link": "slow_link",
     "disk, rank 0, workers": "slow_storage",
     "checkpoints, rank 0": "checkpoint_writes",
     "quota of half a core": "cpu_quota",
     "worker start, all": "worker_restarts",
 }
+HEALTHY = Healthy(step_ms=45, transfer_ms=2, gradient_bytes=10**6)  # roughly, which spares a baseline for each
 
 
 @pytest.mark.alone
@@ -25,13 +26,13 @@ FINDINGS = {
 def test_the_verdict_names_the_fault_and_its_rank(case, tmp_path):
     if reason := unavailable(case):
         pytest.skip(reason)
-    run_case(case, tmp_path / "run")
+    run_case(case, tmp_path / "run", HEALTHY)
     (trial,) = build_report(tmp_path / "run")["trials"]
     assert_blames(trial, case.cause, case.rank)
     if had_its_cores(trial) or case.cause == "cpu_contention":
         assert FINDINGS[case.name] in {finding["kind"] for finding in trial["findings"]}
-    if case.link_bits_per_s:
-        assert trial["network"]["bus_bits_per_s"] < 1.2 * case.link_bits_per_s
+    if case.link:
+        assert trial["network"]["bus_bits_per_s"] < 1.2 * link_bits_per_s(case, HEALTHY)
 
 
 def test_a_process_finds_the_limit_on_its_reads(tmp_path):
