@@ -1,24 +1,18 @@
 """The one cause to look at first, whose it is, or why that cannot be told."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
-
-import numpy as np
 
 from stallscope.schema.causes import MEANING, parts_of
 from stallscope.schema.report import Verdict
 
 from .. import wording
 from ..data.trial import StoredTrial
-from . import host_clock
 from .budget import Budget
-from .input_waits import FETCH_COLUMNS
+from .culprit import NOBODY, NOTABLE_LEAD, Culprit, culprit_of_stall
 from .loader_pace import loader_shortfall
+from .stragglers import lateness, notable_lateness
 
 VERDICT_SHARE = 0.15
-_ALONE_SHARE = 0.6  # of the cause's cost must be the culprit's lead over everyone else
-_ALIKE_WORK = 0.75  # of the slowest worker's time per batch
 _FEWEST_STEPS = 3
 
 _GPU_IDLE = " The GPU is idle meanwhile, waiting for the host to launch work."
@@ -26,14 +20,6 @@ _PROFILER = " The profiler adds to this time."
 _NO_BATCH_SOURCE = " No loader or batch function was found, so this includes making the batches."
 _MODEL_BLOCKED = " Much of it is not work on a core: something inside the model's calls blocks."
 CAVEATS = (_GPU_IDLE, _PROFILER, _NO_BATCH_SOURCE, _MODEL_BLOCKED)
-
-
-class Culprit(NamedTuple):
-    rank: int | None = None
-    host: str | None = None
-
-
-NOBODY = Culprit()
 
 
 def cannot_tell(reason: str) -> Verdict:
@@ -46,13 +32,21 @@ def leading_cause(causes_ms: Mapping[str, float | None], step_ms: float) -> str:
     return stall if lost >= VERDICT_SHARE * step_ms else "compute"
 
 
+def without_jitter(causes_ms: Mapping[str, float | None], jitter_ms: float) -> dict[str, float | None]:
+    """The causes that a verdict chooses among. Jitter is part of `straggler` in the budget, and is nobody's fault."""
+    return {**causes_ms, "straggler": (causes_ms["straggler"] or 0) - jitter_ms} if jitter_ms else dict(causes_ms)
+
+
 def _largest_stall(causes_ms: Mapping[str, float | None]) -> tuple[str, float]:
     stalls = ((cause, spent or 0) for cause, spent in causes_ms.items() if cause not in ("compute", "unexplained"))
     return max(stalls, key=lambda stall: stall[1])
 
 
-def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit) -> Verdict:
+def stated(
+    cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit, jitter_ms: float = 0
+) -> Verdict:
     """The verdict that names a cause, with its sentence."""
+    causes_ms = without_jitter(causes_ms, jitter_ms)
     spent = causes_ms[cause] or 0
     amount = f"{spent / step_ms:.0%} of the {wording.ms(step_ms)} step ({wording.ms(spent)})"
     if cause == "compute":
@@ -64,6 +58,8 @@ def stated(cause: str, causes_ms: Mapping[str, float | None], step_ms: float, cu
         summary = f"{amount} goes to {MEANING[cause]}. The others wait for {where}."
     else:
         summary = f"{amount} goes to {MEANING[cause]}" + (f", on {culprit.host}." if culprit.host else ".")
+    if jitter_ms:
+        summary += f" Jitter between the ranks takes {jitter_ms / step_ms:.0%}."
     return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary)
 
 
@@ -72,13 +68,21 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
     if reason := _reason_to_doubt(trial, budget):
         return cannot_tell(reason)
     assert budget is not None
-    cause = leading_cause(budget.causes_ms, budget.step_ms)
+    late = notable_lateness(trial, budget)
+    jitter_ms = late.jitter_ms if late and late.jitter_ms >= NOTABLE_LEAD * budget.step_ms else 0
+    causes_ms = without_jitter(budget.causes_ms, jitter_ms)
+    cause = leading_cause(causes_ms, budget.step_ms)
+    if cause == "straggler" and late and late.one_off_ms > late.real_ms:
+        return cannot_tell(
+            f"{late.one_off_ms / budget.step_ms:.0%} of the time went to a stall in one rank's compute that did not "
+            "recur: run more steps"
+        )
     if cause == "network" and not budget.complete:
         share = (budget.causes_ms[cause] or 0) / budget.step_ms
         return cannot_tell(
             f"{share:.0%} of the step is in collectives, and with ranks missing transfer cannot be told from waiting"
         )
-    if cause != "network" and _may_be_network(budget):
+    if cause != "network" and _may_be_network(budget, causes_ms):
         return cannot_tell(
             f"cpu_contention and network cannot be separated: for {wording.ms(budget.inseparable_ms)} of the "
             f"{wording.ms(budget.step_ms)} step, the backend's threads were either short of cores or waiting for a "
@@ -95,15 +99,15 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
             f"the trial was too short to show a slow loader: its workers sustain a step of "
             f"{wording.ms(short.sustained_ms)}, and batches queued earlier let it run at {wording.ms(budget.step_ms)}"
         )
-    verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)))
+    verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)), jitter_ms)
     verdict.summary += "".join(_caveats(trial, budget, cause))
     return verdict
 
 
-def _may_be_network(budget: Budget) -> bool:
+def _may_be_network(budget: Budget, causes_ms: Mapping[str, float | None]) -> bool:
     """Whether `network` would lead if it were given the time that a slow link explains as well as starvation does."""
     moved = {"cpu_contention": -budget.inseparable_ms, "network": budget.inseparable_ms}
-    otherwise = {cause: (spent or 0) + moved.get(cause, 0) for cause, spent in budget.causes_ms.items()}
+    otherwise = {cause: (spent or 0) + moved.get(cause, 0) for cause, spent in causes_ms.items()}
     return leading_cause(otherwise, budget.step_ms) == "network"
 
 
@@ -138,41 +142,8 @@ def _reason_to_doubt(trial: StoredTrial, budget: Budget | None) -> str | None:
 
 def culprit_of(trial: StoredTrial, budget: Budget, *parts: str) -> Culprit:
     """The rank, or else the host, that alone has the problem."""
-    cost = budget.part_ms(*parts)
-    own = budget.own_ms(*("compute" if part == "straggler" else part for part in parts))
-    if "compute" in parts or len(own) < 2 or cost <= 0:
+    if "compute" in parts:
         return NOBODY
-    own = host_clock.levelled(trial, budget, _levelled(own, budget, parts), parts)
-    ranks = budget.grid.ranks.tolist()
-    hosts = [trial.ranks.get(rank, {}).get("host") for rank in ranks]
-    worst, runner_up = np.argsort(own)[::-1][:2]
-    several_hosts = len(set(hosts)) > 1
-    if own[worst] - own[runner_up] >= _ALONE_SHARE * cost:
-        return Culprit(ranks[worst], hosts[worst] if several_hosts else None)
-    by_host = defaultdict(list)
-    for host, spent in zip(hosts, own, strict=True):
-        by_host[host].append(spent)
-    here = by_host.pop(hosts[worst])
-    if by_host and np.median(here) - max(map(max, by_host.values())) >= _ALONE_SHARE * min(cost, np.median(here)):
-        return Culprit(None, hosts[worst])
-    return NOBODY
-
-
-def _levelled(own: np.ndarray, budget: Budget, parts: tuple[str, ...]) -> np.ndarray:
-    """Of equally slow workers, the one that lags in phase makes its rank do the waiting. That is no rank's fault."""
-    in_loader = [part for part in parts if part in FETCH_COLUMNS]
-    batches, worst = budget.batches, own.argmax()
-    if not in_loader or not (batches.get("worker", np.zeros(0)) >= 0).any():
-        return own
-    if budget.own_ms(*in_loader)[worst] < own[worst] / 2:
-        return own
-    cells = budget.grid.cells(batches)
-    work = np.sum([budget.grid.total(cells, batches[FETCH_COLUMNS[part]]) for part in in_loader], axis=0)
-    per_worker = work.sum(axis=1) / np.maximum(_workers_by_rank(budget), 1)
-    return np.where(per_worker >= _ALIKE_WORK * per_worker[worst], own[worst], own)
-
-
-def _workers_by_rank(budget: Budget) -> np.ndarray:
-    highest = np.zeros(max(budget.batches["rank"].max(), budget.grid.ranks.max()) + 1, np.int32)
-    np.maximum.at(highest, budget.batches["rank"], budget.batches["worker"] + 1)
-    return highest[budget.grid.ranks]
+    if "straggler" in parts:
+        return lateness(trial, budget).culprit(trial, budget)
+    return culprit_of_stall(trial, budget, *parts)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..attribution.student import p_value
+
 CONFIDENCE = 0.95
 SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however steady the repeats of each
 
@@ -93,14 +95,3 @@ def critical(freedom: int) -> float:
         middle = (low + high) / 2
         low, high = (middle, high) if p_value(freedom, middle) > 1 - CONFIDENCE else (low, middle)
     return high
-
-
-def p_value(freedom: int, t: float) -> float:
-    """Two-sided. Whole degrees of freedom give a finite sum, which spares every report the import of SciPy."""
-    angle, odd = math.atan(abs(t) / math.sqrt(freedom)), freedom % 2
-    term, total = math.cos(angle) ** odd, 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    inside = math.sin(angle) * total
-    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if odd else inside))

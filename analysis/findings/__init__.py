@@ -29,10 +29,13 @@ def findings_of(evidence: Evidence) -> list[Finding]:
 
 
 def by_weight(findings: list[Finding]) -> list[Finding]:
-    """The one with most to gain first. Those with no prediction follow, by what is at stake."""
-    return sorted(findings, key=weight)
+    """The one with most to gain first. `rare_stalls` says only when time was lost, so it follows one that says why."""
+    explained = {each.cause for each in findings if each.kind not in ("rare_stalls", "jitter")}
+    return sorted(findings, key=lambda each: (each.kind == "rare_stalls" and each.cause in explained, weight(each)))
 
 
 def weight(finding: Finding) -> tuple[bool, float, float]:
-    most_ms = finding.predicted_gain_ms if finding.max_gain_ms is None else finding.max_gain_ms
-    return most_ms is None, -(most_ms or 0), -(finding.at_stake_ms or 0)
+    """With no prediction, what is at stake stands for the gain. Time that may be beyond remedy comes last."""
+    known = (finding.max_gain_ms, finding.predicted_gain_ms, finding.at_stake_ms, 0)
+    no_remedy = finding.kind == "jitter" or (finding.kind, finding.cause) == ("blocked_in_model", "compute")
+    return no_remedy, -next(each for each in known if each is not None), -(finding.at_stake_ms or 0)

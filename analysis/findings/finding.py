@@ -17,6 +17,8 @@ from ..data.trial import StoredTrial
 from .kinds import KINDS
 
 _NOTABLE_SHARE = 0.03
+# For causes of which a healthy job has some. A fault that adds 10% to a step takes 9% of the longer one.
+SMALL_SLOWDOWN = 0.08
 
 
 def finding(kind: str, summary: str, next_step: str, settings: Settings | None = None, /, **evidence: Any) -> Finding:

@@ -34,6 +34,7 @@ KINDS = {
     "small_collectives": Kind("Many small collectives are limited by latency.", "transfer"),
     "slow_rank": Kind("One rank computes more slowly than the others.", "straggler"),
     "uneven_work": Kind("Ranks take turns at being the slowest.", "straggler"),
+    "jitter": Kind("Ranks differ from step to step by no more than the machine's noise.", "straggler"),
     "garbage_collection": Kind("Python's garbage collector pauses the loop.", "gc"),
     "blocking_call": Kind("Something in the loop blocks, such as a logger.", "blocked"),
     "gil_held": Kind("Another thread holds the GIL, and the training thread waits for it.", "blocked"),

@@ -7,15 +7,14 @@ import numpy as np
 from stallscope.schema.report import CollectiveTraffic, Finding, Traffic
 
 from .. import wording
-from .finding import TimedEvidence, finding
+from .finding import SMALL_SLOWDOWN, TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024
 _MANY = 8
-_NOTABLE_SHARE = 0.1  # any healthy job has some transfer
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.traffic and evidence.budget.complete and evidence.notable("slow_link", share=_NOTABLE_SHARE):
+    if evidence.traffic and evidence.budget.complete and evidence.notable("slow_link", share=SMALL_SLOWDOWN):
         yield from _transfer(evidence, evidence.traffic)
 
 

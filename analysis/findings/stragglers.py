@@ -7,37 +7,88 @@ import numpy as np
 from stallscope.schema.report import Finding
 
 from .. import wording
-from ..attribution.verdict import culprit_of
+from ..attribution.culprit import NOTABLE_LEAD, culprit_among, hosts_of
+from ..attribution.machine_noise import PHASES, stolen_shares
+from ..attribution.persistence import leads_ms
+from ..attribution.stragglers import Lateness, input_sizes, notable_lateness
 from .finding import TimedEvidence, finding
+
+_NOTABLE_STEAL = 0.01
+_ONE_PHASE = 0.9  # of the lead
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.notable("slow_rank", share=0.1):
-        yield evidence.costing(_straggler(evidence))
-
-
-def _straggler(evidence: TimedEvidence) -> Finding:
-    budget = evidence.budget
-    rank = culprit_of(evidence.trial, budget, "straggler").rank
-    if rank is None:
-        spread = float(np.ptp(budget.own["compute"], axis=0).mean())
-        return finding(
-            "uneven_work",
-            f"Compute differs by {wording.ms(spread)} between ranks within a step, and no one rank is the slow one.",
-            "If samples differ in size, give each rank the same amount: group by length, or pack sequences.",
-            compute_spread_ms=spread,
-        )
-    position = budget.grid.ranks.tolist().index(rank)
-    means = {
-        name: budget.recorded[name].mean(axis=1)
-        for name in ("forward", "backward", "optimizer")
-        if name in budget.recorded
-    }
-    excess = {name: float(mean[position] - np.median(np.delete(mean, position))) for name, mean in means.items()}
-    phase = max(excess, key=lambda name: excess[name])
-    return finding(
-        "slow_rank",
-        f"Rank {rank} spends {wording.ms(excess[phase])} more than its peers in {phase}.",
-        "Swap its device or node with another rank's. If the slowness stays with the rank, it is the code or the data.",
-        excess_ms=excess,
+    trial, budget = evidence.trial, evidence.budget
+    if (late := notable_lateness(trial, budget)) is None:
+        return
+    stakes = (
+        (_slow_rank, late.slow_ms, late.own_lead_ms),
+        (_uneven_work, late.inputs_ms + late.turns_ms, late.input_lead_ms),
+        (_jitter, late.jitter_ms, np.zeros(0)),
     )
+    for rule, stake_ms, lead_ms in stakes:
+        if stake_ms >= NOTABLE_LEAD * budget.step_ms:
+            found = rule(evidence, late)
+            found.cause, found.at_stake_ms = "straggler", stake_ms
+            found.rank, found.host = culprit_among(
+                lead_ms, stake_ms, budget.grid.ranks.tolist(), hosts_of(trial, budget)
+            )
+            yield found
+
+
+def _slow_rank(evidence: TimedEvidence, late: Lateness) -> Finding:
+    budget = evidence.budget
+    slow = np.flatnonzero(late.own_lead_ms >= late.own_lead_ms.max() / 2)
+    ranks = budget.grid.ranks[slow].tolist()
+    excess = {name: float(leads_ms(budget.recorded[name])[slow].mean()) for name in PHASES if name in budget.recorded}
+    phase, total = max(excess, key=lambda name: excess[name]), sum(excess.values())
+    who = wording.ranks_text(ranks).capitalize()
+    verb, its = ("spends", "its") if len(ranks) == 1 else ("spend", "their")
+    advice = f"Swap {its} device or node with another rank's. If the slowness stays, it is the code or the data."
+    if excess[phase] >= _ONE_PHASE * total:
+        summary = f"{who} {verb} {wording.ms(excess[phase])} more than {its} peers in {phase}."
+        advice = f"A slow device would slow the other phases too, so first look for extra work in {phase}. {advice}"
+    else:
+        summary = f"{who} {verb} {wording.ms(total)} more than {its} peers on the model, most of all in {phase}."
+    return finding("slow_rank", summary, advice, excess_ms=excess, ranks=ranks)
+
+
+def _uneven_work(evidence: TimedEvidence, late: Lateness) -> Finding:
+    budget = evidence.budget
+    spread, sizes = float(np.ptp(budget.own["compute"], axis=0).mean()), input_sizes(budget)
+    summary = f"Compute differs by {wording.ms(spread)} between ranks within a step"
+    if sizes is None or late.inputs_ms < late.turns_ms:
+        summary += ", beyond noise, and they take turns at being the slowest."
+        if sizes is not None:
+            summary += " The sizes of their inputs do not explain it."
+        advice = (
+            "Look for work that depends on the data, such as routing or packed samples, "
+            "for work that one rank does at a time, and for devices that throttle."
+        )
+        return finding("uneven_work", summary, advice, compute_spread_ms=spread, inputs_explain=False)
+    ratio = float(sizes.max(axis=0).mean() / sizes.mean())
+    summary += f", because their inputs do: a step's largest is {ratio - 1:.0%} above its mean."
+    facts = {"compute_spread_ms": spread, "inputs_explain": True, "largest_to_mean_input": ratio}
+    shapes = [shape for each in evidence.trial.ranks.values() for shape in each.get("input_shapes", {}).values()]
+    advice = "Give each rank the same amount: group samples by length, or pack sequences."
+    if shapes:
+        smallest, largest = min(shapes, key=np.prod), max(shapes, key=np.prod)
+        summary += f" Shapes range from {smallest} to {largest}."
+        facts |= {"smallest_shape": smallest, "largest_shape": largest}
+    if late.input_lead_ms.any():
+        ranks = budget.grid.ranks[late.input_lead_ms > 0].tolist()
+        advice += f" The larger inputs keep going to {wording.ranks_text(ranks)}: shuffle the data before it is split."
+    return finding("uneven_work", summary, advice, **facts)
+
+
+def _jitter(evidence: TimedEvidence, late: Lateness) -> Finding:
+    summary = (
+        f"Jitter costs {wording.ms(late.jitter_ms)} a step: each step waits for whichever rank happens to be slowest, "
+        "and no lead stands out from the machine's noise."
+    )
+    advice = "No change to the script is called for. A longer trial would show a small lead that persists."
+    stolen = max(stolen_shares(evidence.nodes).values(), default=None)
+    if stolen and stolen >= _NOTABLE_STEAL:
+        summary += f" The hypervisor gave {stolen:.0%} of a host's CPU time to other guests (steal)."
+        advice = "No change to the script is called for. An instance with dedicated cores would be steadier."
+    return finding("jitter", summary, advice, steal_share=stolen)

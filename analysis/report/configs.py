@@ -12,9 +12,10 @@ from stallscope.schema import CAUSES
 from stallscope.schema.records import STARTUP_PARTS, ConfigRecord
 from stallscope.schema.report import ConfigReport, Finding, Intervals, Times, TrialReport, Verdict
 
+from ..attribution.culprit import NOBODY, Culprit
 from ..attribution.lines import where
 from ..attribution.startup import startup_verdict
-from ..attribution.verdict import CAVEATS, Culprit, cannot_tell, leading_cause, stated
+from ..attribution.verdict import CAVEATS, cannot_tell, leading_cause, stated, without_jitter
 from ..comparison.repeats import PACE, Repeats, as_times, repeats_among
 from ..findings import by_weight
 from .lines import mean_lines
@@ -87,13 +88,15 @@ def _verdict(budget_ms: Times, step_ms: float, trials: Sequence[TrialReport]) ->
     doubts = [verdict for verdict in verdicts if verdict.cause is None]
     if len(verdicts) == 1 or 2 * len(doubts) >= len(verdicts):
         return (doubts or verdicts)[0]
-    cause = leading_cause(budget_ms, step_ms)
+    jitters = [each.at_stake_ms or 0 for trial in trials for each in trial.findings if each.kind == "jitter"]
+    jitter_ms = sum(jitters) / len(trials)
+    cause = leading_cause(without_jitter(budget_ms, jitter_ms), step_ms)
     agreeing = [verdict for verdict in verdicts if verdict.cause == cause]
     if 2 * len(agreeing) <= len(verdicts):
         named = ", ".join(verdict.cause or "none" for verdict in verdicts)
         return cannot_tell(f"the repeats disagree ({named}): add repeats, on a quieter machine if you can")
     culprit, votes = Counter(Culprit(verdict.rank, verdict.host) for verdict in agreeing).most_common(1)[0]
-    verdict = stated(cause, budget_ms, step_ms, culprit if 2 * votes > len(verdicts) else Culprit())
+    verdict = stated(cause, budget_ms, step_ms, culprit if 2 * votes > len(verdicts) else NOBODY, jitter_ms)
     verdict.summary += "".join(each for each in CAVEATS if any(each in one.summary for one in agreeing))
     return verdict
 

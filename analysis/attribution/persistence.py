@@ -1,0 +1,95 @@
+"""Whether a rank's lead over its peers persists beyond noise. docs/attribution.md explains the rule.
+
+Arrays of two dimensions are rank x step, in milliseconds. A position is an index into their first axis.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .student import p_value
+
+Pattern = Literal["chronic", "intermittent", "rotating", "one_off", "none"]
+
+_BLOCKS = 10  # however long the run, so that noise which lasts up to a tenth of it counts once
+_FALSE_ALARMS = 0.01  # the chance that any of a job's equal ranks is found to lead
+_CLIPPED = 0.1  # of the steps at each end, so that a stall neither makes a lead nor hides one
+_LATE_MARGIN = 1.5
+_MOST_STEPS = 2 / 3
+_FEWEST_RECURRENCES = 3
+_MOSTLY = 0.8
+_DEVIATION_PER_MEDIAN = 1.4826  # of normal noise: the standard deviation over the median absolute value
+
+
+class Persistence(NamedTuple):
+    """How the slowest ranks' lead is spread over the steps.
+
+    `chronic`: the ranks in `positions` lead throughout. Otherwise the pattern is that of the late steps: `intermittent`
+    if they recur and are mostly one rank's, `rotating` if they are several ranks', `one_off` if there are only one or
+    two, and `none` if every lead is within the noise.
+    """
+
+    pattern: Pattern
+    positions: list[int]  # largest lead first; empty for `rotating` and `none`
+    lead_ms: np.ndarray  # each rank's mean lead over the median of the others
+    late_ms: np.ndarray  # in each step, the slowest rank's lead if it is beyond the noise, and otherwise 0
+
+
+def persistence(times_ms: np.ndarray, least_ms: float = 0) -> Persistence:
+    """Compares ranks that should take equally long. Leads up to `least_ms` are ignored: a long run shows any."""
+    ranks, steps = times_ms.shape
+    if ranks < 2:
+        return Persistence("none", [], np.zeros(ranks), np.zeros(steps))
+    leads = leads_ms(times_ms)
+    mean, slowest, largest = leads.mean(axis=1, dtype=float), times_ms.argmax(axis=0), leads.max(axis=0)
+    # The largest of n normal values is about sqrt(2 ln n) deviations, which is sqrt(ln n) of a difference's.
+    limit = max(least_ms, _LATE_MARGIN * (1 + math.sqrt(math.log(ranks))) * _noise_ms(times_ms, slowest))
+    late = np.where(largest > limit, largest, 0)
+    if chronic := [row for row in above_zero(leads - least_ms) if not _in_bursts(leads[row], limit)]:
+        return Persistence("chronic", chronic, mean, late)
+    if not late.any():
+        return Persistence("none", [], mean, late)
+    lost = np.bincount(slowest, late)
+    alone = [int(lost.argmax())] if lost.max() >= _MOSTLY * lost.sum() else []
+    recurring = late[slowest == alone[0]] if alone else late
+    if np.sort(recurring)[1 - _FEWEST_RECURRENCES :].sum() >= _MOSTLY * recurring.sum():
+        return Persistence("one_off", alone, mean, late)
+    return Persistence("intermittent" if alone else "rotating", alone, mean, late)
+
+
+def leads_ms(times_ms: np.ndarray) -> np.ndarray:
+    """Each rank's time less the median of the other ranks' in the same step."""
+    middle = ((len(times_ms) - 2) // 2, (len(times_ms) - 1) // 2)
+    ordered = np.partition(times_ms, (middle[0], middle[0] + 1, middle[1] + 1), axis=0)
+    low, high = (np.where(times_ms > ordered[at], ordered[at], ordered[at + 1]) for at in middle)
+    return times_ms - (low + high) / 2
+
+
+def above_zero(series: np.ndarray) -> list[int]:
+    """The rows whose mean is above zero beyond doubt, largest first.
+
+    Neighbouring steps are correlated, so this is Student's test on the means of consecutive blocks, with Bonferroni's
+    correction for the number of rows.
+    """
+    rows, steps = series.shape
+    if (blocks := min(_BLOCKS, steps)) < _FEWEST_RECURRENCES:
+        return []
+    clipped = np.clip(series, *np.quantile(series, (_CLIPPED, 1 - _CLIPPED), axis=1, keepdims=True))
+    means = np.stack([block.mean(axis=1, dtype=float) for block in np.array_split(clipped, blocks, axis=1)], axis=1)
+    mean, error = means.mean(axis=1), means.std(axis=1, ddof=1) / math.sqrt(blocks)
+    t = mean / np.maximum(error, 1e-9)
+    leading = (int(row) for row in np.argsort(-mean) if t[row] > 0)
+    return [row for row in leading if p_value(blocks - 1, t[row]) / 2 < _FALSE_ALARMS / rows]
+
+
+def _in_bursts(lead_ms: np.ndarray, limit_ms: float) -> bool:
+    """Whether the lead comes from late steps, between which the rank keeps up."""
+    late = lead_ms > limit_ms
+    return bool(late.mean() < _MOST_STEPS and lead_ms[late].sum() >= _MOSTLY * lead_ms.sum())
+
+
+def _noise_ms(times_ms: np.ndarray, slowest: np.ndarray) -> float:
+    """The standard deviation of a difference between two times, from step to step on a rank that is not the slowest."""
+    changes = np.abs(np.diff(np.where(slowest == 0, times_ms[1], times_ms[0])))
+    return _DEVIATION_PER_MEDIAN * float(np.median(changes)) if len(changes) else math.inf

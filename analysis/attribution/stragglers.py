@@ -1,0 +1,126 @@
+"""Splits `straggler` by why the last rank's compute was longer: its input, the rank itself, or mere noise.
+
+Arrays of two dimensions are rank x step, in milliseconds. docs/attribution.md explains the rules.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..data.trial import StoredTrial
+from .budget import Budget
+from .culprit import LEAST_LEAD, NOTABLE_LEAD, Culprit, culprit_among, hosts_of
+from .machine_noise import MachineNoise
+from .persistence import above_zero, leads_ms, persistence
+
+_STEEPEST = 2  # time grows at most with the square of the input, as in attention
+_IN_STEP = 0.9  # the correlation of forward and backward time that marks uneven work (arXiv 2505.05713)
+
+
+@dataclass
+class Lateness:
+    """Milliseconds of the mean step, which add up to `straggler`. Arrays are by position."""
+
+    own_lead_ms: np.ndarray  # of the ranks that are slow in themselves, and 0 for all others
+    input_lead_ms: np.ndarray  # likewise, of those whose inputs are always larger
+    slow_ms: float = 0  # to those slow ranks
+    inputs_ms: float = 0  # to inputs of different sizes
+    turns_ms: float = 0  # to ranks that are late in turns, beyond noise
+    one_off_ms: float = 0
+    jitter_ms: float = 0
+
+    @property
+    def real_ms(self) -> float:
+        return self.slow_ms + self.inputs_ms + self.turns_ms
+
+    def culprit(self, trial: StoredTrial, budget: Budget) -> Culprit:
+        lead_ms = self.own_lead_ms + self.input_lead_ms
+        return culprit_among(lead_ms, self.real_ms, budget.grid.ranks.tolist(), hosts_of(trial, budget))
+
+
+def lateness(trial: StoredTrial, budget: Budget) -> Lateness:
+    """Each explanation takes its part out of the ranks' times, and the next one sees what is left."""
+    cost, least = budget.part_ms("straggler"), LEAST_LEAD * budget.step_ms
+    found = Lateness(np.zeros(len(budget.grid.ranks)), np.zeros(len(budget.grid.ranks)), jitter_ms=cost)
+    if cost <= 0 or len(budget.grid.ranks) < 2 or not (whole := _waited_ms(times := budget.own["compute"])):
+        return found
+    scale, machine = cost / whole, MachineNoise(trial, budget)  # with several collectives, waits exceed the totals' gap
+
+    if (for_inputs := _time_for_inputs(budget, times)) is not None:
+        times = times - for_inputs
+        found.inputs_ms = scale * max(0, whole - _waited_ms(times))
+        larger = persistence(for_inputs, least)
+        if larger.pattern == "chronic":
+            found.input_lead_ms[larger.positions] = scale * larger.lead_ms[larger.positions]
+
+    seen = persistence(times, least)
+    if seen.pattern == "chronic":
+        slow = [row for row in seen.positions if not machine.explains_lead(row, seen.lead_ms[row])]
+        found.own_lead_ms[slow] = scale * seen.lead_ms[slow]
+        levelled = times - (found.own_lead_ms / scale).astype(np.float32)[:, None]
+        found.slow_ms = scale * float((times.max(axis=0) - levelled.max(axis=0)).mean())
+        times = levelled
+        seen = persistence(times, least)
+
+    left, late = _waited_ms(times), float(seen.late_ms.mean())
+    if late and seen.pattern != "chronic" and not machine.explains_steps(times.argmax(axis=0), seen.late_ms):
+        if seen.pattern == "one_off":
+            found.one_off_ms = scale * late
+        elif seen.pattern == "intermittent":
+            found.slow_ms += scale * late
+            found.own_lead_ms[seen.positions] += scale * late
+        elif 2 * late >= left:  # and not just the tail of the noise
+            found.turns_ms = scale * left
+    if not (found.slow_ms or found.inputs_ms or found.turns_ms or found.one_off_ms) and _work_varies(budget, machine):
+        found.turns_ms = cost
+    found.slow_ms = min(found.slow_ms, cost - found.inputs_ms)
+    found.turns_ms = min(found.turns_ms, cost - found.inputs_ms - found.slow_ms)
+    found.jitter_ms = max(0, cost - found.real_ms - found.one_off_ms)
+    return found
+
+
+def notable_lateness(trial: StoredTrial, budget: Budget) -> Lateness | None:
+    """None where `straggler` is too small to be worth explaining."""
+    return lateness(trial, budget) if budget.part_ms("straggler") >= NOTABLE_LEAD * budget.step_ms > 0 else None
+
+
+def _waited_ms(times_ms: np.ndarray) -> float:
+    return float(leads_ms(times_ms).max(axis=0).mean(dtype=float))
+
+
+def input_sizes(budget: Budget) -> np.ndarray | None:
+    """The elements that the model was given, or where that is not known the bytes of the batches."""
+    if (elements := budget.recorded.get("input_elements")) is not None and elements.any():
+        return elements.astype(float)
+    if "batch_bytes" in budget.batches and budget.batches["batch_bytes"].any():
+        return budget.grid.total(budget.grid.cells(budget.batches), budget.batches["batch_bytes"])
+    return None
+
+
+def _time_for_inputs(budget: Budget, times_ms: np.ndarray) -> np.ndarray | None:
+    """What each rank's input took beyond the step's mean input, if the ranks with larger inputs are the later ones."""
+    if (sizes := input_sizes(budget)) is None or not (larger := sizes - sizes.mean(axis=0)).any():
+        return None
+    together = (larger * (times_ms - times_ms.mean(axis=0))).mean(axis=0)
+    uneven = together[larger.any(axis=0)]
+    if not above_zero(uneven[None]):
+        return None
+    slope = np.clip(together.mean() / np.square(larger).mean(), 0, _STEEPEST * times_ms.mean() / sizes.mean())
+    return (slope * larger).astype(np.float32)
+
+
+def _work_varies(budget: Budget, machine: MachineNoise) -> bool:
+    """Work that depends on the data lengthens both passes together, and leaves the optimizer as it is."""
+    if not all(
+        name in budget.recorded and budget.recorded[name].any() for name in ("forward", "backward", "optimizer")
+    ):
+        return False
+    forward, backward = (leads_ms(budget.recorded[name]) for name in ("forward", "backward"))
+    forward, backward = (leads - leads.mean(axis=1, keepdims=True) for leads in (forward, backward))
+    together = (forward * backward).mean(axis=0)
+    if together.mean() <= _IN_STEP * forward.std() * backward.std() or not above_zero(together[None]):
+        return False
+    both = forward + backward
+    last, largest = both.argmax(axis=0), both.max(axis=0)
+    steps = np.flatnonzero(largest >= np.median(largest))
+    return not machine.all_phases_slower(last[steps], steps)
