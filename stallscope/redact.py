@@ -11,6 +11,7 @@ from stallscope.secret_search import secret_spans
 
 HIDDEN = "[redacted]"
 SHORTEST = 6  # a shorter secret would be found all over ordinary text
+_LONGEST_LINE = 200  # characters
 _WEB_USER = re.compile(r"(https?://)[^/\s:@]{1,256}@")  # with no password it may be a token, however short
 # Readers depend on these values, which are stallscope's own words even where a password happens to equal one.
 _OWN_KEYS = frozenset({"id", "config", "source", "status", "state", "kind", "launch", "timeline", "backend"})
@@ -63,6 +64,13 @@ def _spellings(secret: str) -> set[str]:
     escaped = (json.dumps(secret)[1:-1], repr(secret)[1:-1], secret.replace("'", "'\"'\"'"))
     forms = {secret, *escaped, quote(raw), quote(raw, safe=""), quote_plus(raw), unquote(secret)}
     return {form for form in forms if len(form) >= SHORTEST}
+
+
+def source_line(line: str) -> str:
+    """A line of source without its indentation and its secrets, cut to a length that a report can show."""
+    line = line.strip()
+    literals = [each for each in find_secrets({}, [line]) if f'"{each}"' in line or f"'{each}'" in line]
+    return Redactor(literals).text(line)[:_LONGEST_LINE]
 
 
 def without_numbers(value: Any) -> Any:

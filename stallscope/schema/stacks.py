@@ -27,6 +27,8 @@ PASSES = ("forward", "loss", "backward", "optimizer")
 MODEL, SIDE_WORK, FETCH, SAMPLER, IDLE = "model", "side", "fetch", "sampler", "idle"
 # `origin` of a frame
 USER, PACKAGE, LIBRARY = "user", "package", "library"
+# Anomaly detection calls this for every operator, to keep the stack that it ran under.
+ANOMALY_RECORDER = "torch.fx.traceback.format_stack"
 
 
 def stacks_path(spool: Path, pid: int) -> Path:

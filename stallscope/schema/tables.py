@@ -53,6 +53,10 @@ STEPS = (
     Column("step_ns", "The step's length, without `validation_ns`.", required=True, spooled=False),
     Column("validation_ns", "Validation passes that fell inside this step."),
     Column("samples", "Samples that this rank trained on in this step."),
+    Column(
+        "input_elements",
+        "Elements of the tensors that the model's training passes were given in this step. 0 where none were seen.",
+    ),
     Column("write_bytes", "Bytes written during `checkpoint_ns`."),
     Column("read_bytes", "Bytes read from storage during `read_ns`."),
     *STEP_PARTS,
@@ -61,6 +65,7 @@ STEPS = (
         "model_blocked_ns",
         "Of the forward pass, the backward pass and the optimizer: blocked, on no core. Null on a GPU.",
     ),
+    Column("checkpoint_blocked_ns", "Of `checkpoint_ns`: blocked. The rest is serialising and copying, on a core."),
 )
 
 COLLECTIVES = (

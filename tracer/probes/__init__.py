@@ -11,9 +11,11 @@ from .guard import Guard, hide_from_compiler
 from .host import install_host_probes
 from .join import JoinProbe
 from .loader import LoaderProbe
+from .modes import ModesProbe
 from .optimizer import OptimizerProbe
 from .process import ProcessProbe
 from .process_group import install_process_group_probe
+from .threads import ThreadsProbe
 from .unsupported import UnsupportedProbe
 from .waits import Waits
 from .warmup import WarmupProbe
@@ -33,6 +35,8 @@ def install(session: Session, *, may_have_gpu: bool) -> None:
         JoinProbe(Guard(session, "join"), waits),
         UnsupportedProbe(Guard(session, "parallelism")),
         ProcessProbe(Guard(session, "process", essential=False), waits),
+        ModesProbe(Guard(session, "debug mode", essential=False), forward),
+        ThreadsProbe(Guard(session, "thread", essential=False)),
         WarmupProbe(Guard(session, "warm-up", essential=False)),
     )
     for probe in probes:

@@ -14,6 +14,7 @@ from ..recording.imports import after_import
 from ..recording.timeline import BLOCKED, HOST, RUNQ
 from .forward import ForwardProbe
 from .guard import Guard
+from .recompiles import RecompileLog
 
 
 class CompilerProbe:
@@ -23,11 +24,13 @@ class CompilerProbe:
         self._session, self._timeline = guard.session, guard.session.timeline
         self._compiling: tuple[int, int, int] | None = None
         self._late_ns = 0
+        self._log = RecompileLog(Guard(guard.session, "recompile", essential=False))
         self._note_late = guard.protect(self._note_late_compile)
 
     def install(self) -> None:
         after_import("torch._dynamo.callback", self.guard.protect(self._time_compiler))
         after_import("torch._dynamo.output_graph", self.guard.protect(self._time_graphs))
+        after_import("torch._dynamo.convert_frame", self._log.guard.protect(self._log.install))
 
     def _time_compiler(self) -> None:
         handler = sys.modules["torch._dynamo.callback"].CompilationCallbackHandler
@@ -72,9 +75,9 @@ class CompilerProbe:
         late, self._late_ns = self._late_ns, 0
         totals = self._timeline.totals
         if late and totals[HOST] + totals[BLOCKED] + totals[RUNQ] > late / 2:  # else it went with a validation pass
+            self._log.add_time(late)
             self._session.recorder.note(
-                "torch.compile compiled during the measured steps, and that time is counted as host. "
-                "Raise --warmup, or see why with TORCH_LOGS=recompiles"
+                "torch.compile compiled during the measured steps, and that time is counted as host"
             )
 
     def _time_graphs(self) -> None:

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from torch.compiler import is_compiling
 from stallscope.schema.facts import Site
 
 from ..recording.session import Session
+from ..recording.sites import user_frame
 
 RAISED = object()  # given to `after` in place of the result of a call that raised
 
@@ -78,24 +78,10 @@ class Guard:
         setattr(owner, name, self.around(getattr(owner, name), before, after))
 
 
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)),
-    os.path.dirname(torch.__file__),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    "<",
-)
-
-
 def call_site() -> Site | None:
     """The innermost line on the stack that is the user's own."""
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if path == script or not path.startswith(_LIBRARY_FOLDERS):
-            return {"file": os.path.realpath(path), "line": frame.f_lineno}
-        frame = frame.f_back
-    return None
+    frame = user_frame()
+    return None if frame is None else {"file": os.path.realpath(frame.f_code.co_filename), "line": frame.f_lineno}
 
 
 def hide_from_compiler() -> None:

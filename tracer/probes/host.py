@@ -1,6 +1,7 @@
 """Times checkpoint writes and the garbage collector."""
 
 import gc
+import io
 import os
 from threading import get_ident
 from typing import Any
@@ -35,7 +36,11 @@ def install_host_probes(guard: Guard) -> None:
         elif info["generation"] and session.active and timeline.phase != TRACER and get_ident() == timeline.thread:
             interrupted.append(timeline.switch(GC))  # the youngest generation takes microseconds, and is left in place
 
-    guard.patch(torch, "save", writing, written)
+    def saving(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        """Pickling a tensor also calls `torch.save`, into memory."""
+        return None if isinstance(args[1] if len(args) > 1 else kwargs.get("f"), io.BytesIO) else writing(args, kwargs)
+
+    guard.patch(torch, "save", saving, written)
     torch.serialization.save = torch.save
     for name in ("fsync", "fdatasync"):
         if hasattr(os, name):

@@ -100,6 +100,9 @@ class LoaderProbe:
             if type(data) is Stamped:
                 if source := getattr(iterator, _SOURCE, None):
                     source.made_by = data.made_by
+                    if data.facts:
+                        workers = self.guard.session.record.setdefault("observed", {}).setdefault("workers", {})
+                        workers.setdefault(str(source.index), {}).update(data.facts)
                 data = data.batch
             return process_data(iterator, data, *args)
 

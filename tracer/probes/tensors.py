@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 _MOST_ITEMS = 64
+_MOST_COUNTED = 100_000
 _SEQUENCES = (list, tuple)
 
 
@@ -23,6 +24,22 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
         elif depth:
             found += tensors_in(item, depth - 1)
     return found
+
+
+def count_storages(batch: Any) -> int:
+    """How many separate blocks of memory a batch's tensors lie in. A worker shares each through a file of its own."""
+    storages, seen, pending = set(), set(), [batch]
+    while pending and len(seen) < _MOST_COUNTED:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            storages.add(id(item if item._base is None else item._base))
+        elif isinstance(item, _SEQUENCES):
+            pending += item
+        elif not callable(item):
+            pending += (item if isinstance(item, Mapping) else getattr(item, "__dict__", {})).values()
+    return len(storages)
 
 
 def size_bytes(tensors: list[Tensor]) -> int:

@@ -1,5 +1,6 @@
 """Runs in loader workers. Each batch travels to the rank with an account of how it was made."""
 
+import dis
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter_ns, process_time_ns
@@ -7,25 +8,33 @@ from typing import Any
 
 from torch.utils.data._utils import fetch, pin_memory  # private: a batch is made in the fetchers, with no hook
 
+from stallscope.schema.observed import WorkerFacts
+
 from ..recording.counters import OtherThreads, ThreadCounters
+from ..recording.sites import is_users, site_in
 from ..recording.timeline import Stall
 from ..sampling.subjects import WorkerSampling
 from .fetches import fetch_columns
+from .pools import PoolWatch
+from .tensors import count_storages
 
 _FEEDER_NS = 2_000_000  # about what the worker's other thread takes to send the previous batch
+_POOL_LOOKS = (3, 12)  # batches of the first worker
 
 
 class Stamped:
-    __slots__ = ("batch", "made_by")
+    """`facts` are for the rank's record, and come with a few batches only."""
 
-    def __init__(self, batch: Any, made_by: dict[str, int]) -> None:
-        self.batch, self.made_by = batch, made_by
+    __slots__ = ("batch", "facts", "made_by")
+
+    def __init__(self, batch: Any, made_by: dict[str, int], facts: WorkerFacts | None) -> None:
+        self.batch, self.made_by, self.facts = batch, made_by, facts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stamped, (self.batch, self.made_by)
+        return Stamped, (self.batch, self.made_by, self.facts)
 
     def pin_memory(self) -> "Stamped":
-        return Stamped(pin_memory.pin_memory(self.batch), self.made_by)
+        return Stamped(pin_memory.pin_memory(self.batch), self.made_by, self.facts)
 
 
 class WorkerStart:
@@ -51,6 +60,8 @@ class _Stamper:
         self._fetcher: object = None
         self.fetching = False
         self._accounted_ns = 0  # of the process's CPU time
+        self._pools: PoolWatch | None = None
+        self._made = 0
 
     def stamping(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def stamped_fetch(fetcher: Any, indices: Any) -> Any:
@@ -77,6 +88,29 @@ class _Stamper:
             stall = Stall(runq + woken_late, storage, blocked - storage, read, faults)
             made_by = fetch_columns(self._worker, first, start - woken_late, span - runq - blocked, stall)
             made_by["upkeep_cpu_ns"] = max(0, self._accounted_ns - before - own_cpu - helpers_cpu)
-            return Stamped(batch, made_by)
+            return Stamped(
+                batch, made_by, None if self._worker or self._made > _POOL_LOOKS[-1] else self._look(fetcher, batch)
+            )
 
         return stamped_fetch
+
+    def _look(self, fetcher: Any, batch: Any) -> WorkerFacts | None:
+        """At the first batch, and at the thread pools in later ones, since new threads spin for a while."""
+        self._made += 1
+        with suppress(Exception):
+            if self._pools is None:
+                self._pools = PoolWatch()
+                return _describe(batch, fetcher.collate_fn)
+            if self._made in _POOL_LOOKS and (pools := self._pools.at_work()):
+                return {"pools": pools}
+        return None
+
+
+def _describe(batch: Any, collate: Any) -> WorkerFacts:
+    facts = WorkerFacts(tensors_per_batch=count_storages(batch))
+    collate = getattr(collate, "func", collate)  # of a partial
+    if is_users(code := getattr(collate, "__code__", None) or type(collate).__call__.__code__):
+        returns = [each.positions for each in dis.get_instructions(code) if each.opname == "RETURN_VALUE"]
+        lines = [each.lineno for each in returns if each and each.lineno]
+        facts["collate_site"] = site_in(code, max(lines, default=code.co_firstlineno))
+    return facts

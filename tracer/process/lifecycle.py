@@ -38,6 +38,7 @@ def attach(session: Session) -> None:
 
     imports.after_import("torch", patch_torch)
     imports.time_imports(session)
+    identity.follow_environment(session)
 
 
 def ends_alone(session: Session) -> bool:

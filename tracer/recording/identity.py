@@ -4,15 +4,20 @@ import os
 import platform
 import re
 import socket
+from contextlib import suppress
+from typing import Any
 
 from stallscope import __version__
 from stallscope.schema.records import RankRecord
 
 from .. import place
+from .session import Session
+from .sites import source_site
 
 # An allowlist, so that no token or password reaches a run folder.
 _STORED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|OMP|MKL|OPENBLAS|PYTORCH)_\w+|CUDA_(VISIBLE_DEVICES|MODULE_LOADING|LAUNCH_BLOCKING)"
+    r"|TORCH_(DISTRIBUTED_DEBUG|CUDA_SANITIZER|COMPILE_DISABLE)|TORCHDYNAMO_DISABLE|PYTHON(MALLOC|DEVMODE)"
 )
 _NEVER_STORED = re.compile("TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL")
 
@@ -20,6 +25,24 @@ _NEVER_STORED = re.compile("TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL")
 def stored_environment() -> dict[str, str]:
     names = (name for name in sorted(os.environ) if _STORED.fullmatch(name) and not _NEVER_STORED.search(name))
     return {name: os.environ[name] for name in names}
+
+
+def follow_environment(session: Session) -> None:
+    """Note the lines that set stored variables, until the first step begins."""
+    putenv = os.putenv
+
+    def noting(key: Any, value: Any) -> None:
+        putenv(key, value)
+        with suppress(Exception):
+            if _STORED.fullmatch(name := os.fsdecode(key)) and not session.begun and (site := source_site()):
+                session.record.setdefault("observed", {}).setdefault("env_sites", {})[name] = site
+
+    def restore() -> None:
+        if os.putenv is noting:
+            os.putenv = putenv
+
+    os.putenv = noting  # which `os.environ` calls
+    session.after_steps(0, restore)
 
 
 def new_record(pid: int) -> RankRecord:

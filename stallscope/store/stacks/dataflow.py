@@ -7,7 +7,7 @@ tensor that is used elsewhere counts as contributing. A doubt therefore leaves t
 
 import ast
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,11 +40,24 @@ class _Statement:
     @cached_property
     def reads(self) -> set[str]:
         inner = {id(node.value) for node in self.nodes if isinstance(node, ast.Attribute)}
-        return {_path(node) for node in self.nodes if id(node) not in inner} - {"", "self"}
+        replaces = isinstance(self.node, ast.Assign)  # `a = b` does not read the earlier `a`, as `a[0] = b` does
+        inner |= {id(node) for node in self._stored if replaces and isinstance(node, ast.Name)}
+        return self._outside_comprehensions(node for node in self.nodes if id(node) not in inner) - {"", "self"}
 
     @cached_property
     def assigns(self) -> set[str]:
-        return {_path(node) for node in self.nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+        return self._outside_comprehensions(self._stored)
+
+    @property
+    def _stored(self) -> list[ast.AST]:
+        return [node for node in self.nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+
+    def _outside_comprehensions(self, nodes: Iterable[ast.AST]) -> set[str]:
+        """Their paths, without the variables of comprehensions, which no other statement shares."""
+        loops = [node for node in self.nodes if isinstance(node, ast.comprehension)]
+        own = {_path(name) for loop in loops for name in ast.walk(loop.target)}
+        own -= {_path(name) for loop in loops[:1] for name in ast.walk(loop.iter)}  # as in `for x in x`
+        return {path for path in map(_path, nodes) if path.partition(".")[0] not in own - {""}}
 
     @cached_property
     def writes(self) -> set[str]:

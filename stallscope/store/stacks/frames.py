@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from stallscope.schema.stacks import LIBRARY, PACKAGE, USER, is_installed
+from stallscope.schema.stacks import ANOMALY_RECORDER, LIBRARY, PACKAGE, USER, is_installed
 
 # Libraries that compute metrics or keep records. Their time is never the model's.
 RECORD_KEEPERS = (
@@ -74,4 +74,5 @@ def shortened(stack: list[Frame]) -> list[Frame]:
         if not frame.within(*_PLUMBING, *_LAUNCHERS) and not frame.file.startswith("<frozen importlib")
     ]
     last = max((index for index, frame in enumerate(kept) if frame.origin != LIBRARY), default=-1)
-    return kept[: last + 1 + _LIBRARY_DEPTH]
+    depths = kept[last + 1 + _LIBRARY_DEPTH :]
+    return kept[: len(kept) - len(depths)] + [frame for frame in depths if frame.name == ANOMALY_RECORDER]

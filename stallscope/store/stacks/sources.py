@@ -5,13 +5,11 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from stallscope.redact import Redactor, find_secrets
+from stallscope.redact import source_line
 from stallscope.schema.stacks import is_installed, source_path
 
 from .dataflow import Dataflow, Use
 from .frames import Frame
-
-_LONGEST_LINE = 200  # characters
 
 
 class Sources:
@@ -26,9 +24,7 @@ class Sources:
         lines = self._lines(frame.file) if frame.line else []
         if not 0 < frame.line <= len(lines):
             return None
-        line = lines[frame.line - 1].strip()
-        literals = [each for each in find_secrets({}, [line]) if f'"{each}"' in line or f"'{each}'" in line]
-        return Redactor(literals).text(self._redact(line))[:_LONGEST_LINE]
+        return source_line(self._redact(lines[frame.line - 1]))
 
     def use(self, frame: Frame) -> Use:
         """What the frame's line is for. Without its source, it is taken to be part of the model."""

@@ -1,6 +1,6 @@
 """What kind of work a sampled stack shows: the `work` column of the `stacks` table."""
 
-from stallscope.schema.stacks import FETCH, IDLE, MODEL, PACKAGE, SAMPLER, SIDE_WORK, USER
+from stallscope.schema.stacks import ANOMALY_RECORDER, FETCH, IDLE, MODEL, PACKAGE, SAMPLER, SIDE_WORK, USER
 
 from .dataflow import Use
 from .frames import RECORD_KEEPERS, Frame
@@ -33,11 +33,11 @@ def in_passes(stack: list[Frame], sources: Sources) -> str:
     """
     own = [index for index, frame in enumerate(stack) if frame.origin == USER]
     beneath = stack[own[-1] + 1 :] if own else stack
-    if any(frame.within(*RECORD_KEEPERS) for frame in beneath):
+    if any(frame.within(*RECORD_KEEPERS, ANOMALY_RECORDER) for frame in beneath):
         return SIDE_WORK
     if not own or any(frame.origin == PACKAGE or frame.within(*_TRAINING, *_TIMED_BY_TRACER) for frame in beneath):
         return MODEL
-    if _is_optimizers(stack):
+    if _is_optimizers(stack) or _is_custom_operator(stack):
         return MODEL
     for frame in reversed(stack[: own[-1] + 1]):
         if frame.origin == USER:
@@ -55,6 +55,12 @@ def _is_optimizers(stack: list[Frame]) -> bool:
             inside = [frame for frame in stack[index + 1 :] if frame.origin == USER]
             return bool(inside) and inside[0].function.endswith(".step")
     return False
+
+
+def _is_custom_operator(stack: list[Frame]) -> bool:
+    """Whether it is inside an autograd Function, and not in a hook of a backward pass that such a Function runs."""
+    callers = (frame for frame in reversed(stack) if frame.within("torch.autograd"))
+    return (caller := next(callers, None)) is not None and caller.within("torch.autograd.function")
 
 
 def in_loading(stack: list[Frame]) -> str | None:

@@ -22,6 +22,8 @@ def score(parts, y):
 def step(batch):
     error = model(batch).sum()  # LOSS
     norm = measure(batch)  # NONE
+    error = error + sum(k.abs() for k in weights)  # LOSS
+    spread = max(k.std() for k in weights)  # NONE
     error.backward()  # LOSS
     average.lerp_(weights, 0.1)  # LOSS
     return error, norm  # NONE
