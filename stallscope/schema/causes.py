@@ -47,14 +47,14 @@ TABLE = (
         "CPU work on the batches",
         "CPU work in the sampler, the data set, its transforms and collate.",
         "#DDCC77",
-        (Part("preprocess", "batches"), Part("sampler", "batches")),
+        (Part("preprocess", "batches"), Part("sampler", "batches"), Part("decode_runq", "path")),
     ),
     Cause(
         "loader_overhead",
         "starting loader workers and moving batches",
         "Starting and stopping workers, moving and pinning batches.",
         "#117733",
-        (Part("worker_start", "batches"), Part("batch_transfer", "batches")),
+        (Part("worker_start", "batches"), Part("batch_transfer", "batches"), Part("transfer_runq", "path")),
     ),
     Cause(
         "input_other",
@@ -104,7 +104,7 @@ TABLE = (
         "other Python in the loop",
         "Other Python in the loop: logging, garbage collection, blocking calls, a GPU idle between launches.",
         "#AA4499",
-        (_stored("host"), _stored("gc"), _stored("blocked"), _stored("launch")),
+        (_stored("host"), _stored("gc"), _stored("blocked"), _stored("launch"), Part("serialize", "steps")),
     ),
     Cause("unexplained", "time that no probe saw", "The remainder.", "#DDDDDD", (Part("unexplained", "path"),)),
 )
