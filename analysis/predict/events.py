@@ -49,6 +49,15 @@ class Counter:
         self._waiting.setdefault(value, []).append(self._clock.running)
         return _ASLEEP
 
+    def reach_within(self, value: int, most: float) -> Asleep:
+        """Wake the running thread once the value is reached, or after `most` at the latest."""
+        if self.value >= value:
+            return self._clock.sleep(0)
+        over = Counter(self._clock)
+        self._waiting.setdefault(value, []).append(_add_to(over))
+        self._clock.wake(_add_to(over), most)
+        return over.reach(1)
+
     def add(self) -> None:
         self.value += 1
         for thread in self._waiting.pop(self.value, ()):

@@ -15,6 +15,7 @@ from .storage import DiskFit
 _START_COSTS = ("fork", "boot", "boot_wait", "stop", "rewarm")
 _BOOT_QUEUEING = 2  # a start that takes longer than this many times its CPU time is blocked for the rest
 _MOST_ROWS = 20_000
+_SWITCH_INTERVAL_MS = 5  # for which CPython lets a thread keep the GIL while another asks for it
 
 
 def worker_costs(recording: Recording) -> dict[str, float]:
@@ -38,6 +39,9 @@ def worker_costs(recording: Recording) -> dict[str, float]:
     upkeep = rows.get("upkeep_cpu_ns", own * 0) / NS_PER_MS
     if upkeep[sending := real & measured & ~rows["first"]].any():
         costs["send"] = float(upkeep[sending].mean())
+    if sending.any():
+        least = max(recording.calibrated.get("batch_receive_ms", Calibration().batch_receive_ms), costs.get("send", 0))
+        costs |= _handover(rows, made, sending, least)
 
     before_batch = np.append(real[1:], False)
     opening, stopping = ~real & before_batch, ~real & ~before_batch & measured
@@ -60,6 +64,26 @@ def worker_costs(recording: Recording) -> dict[str, float]:
     return costs
 
 
+def _handover(rows: dict[str, np.ndarray], made: np.ndarray, steady: np.ndarray, least_ms: float) -> dict[str, float]:
+    """A worker hands a batch over in threads that need the GIL. While it decodes in Python, they wait for that.
+
+    Such a wait is no work of the rank's, and ends when the worker has nothing left to make. Empty where there is none.
+    """
+    order = np.lexsort([rows[name] for name in ("fetch_start_ns", "worker", "rank")])
+    same = (np.diff(rows["worker"][order]) == 0) & (np.diff(rows["rank"][order]) == 0) & steady[order[:-1]]
+    this, following = order[:-1][same], order[1:][same]
+    began = np.maximum(rows["start_ns"], made)[this]
+    took = ((rows["start_ns"] + rows["wait_ns"] - rows["wait_runq_ns"])[this] - began) / NS_PER_MS
+    computing = rows["fetch_cpu_ns"] / np.maximum(made - rows["fetch_start_ns"], 1)
+    busy = made[following] > began
+    if not busy.any() or np.median(computing[following][busy]) < 0.5:
+        return {}
+    receive = max(0.0, float(took[~busy].mean())) if (~busy).sum() > 2 else least_ms
+    if np.median(took[busy]) < receive + _SWITCH_INTERVAL_MS:
+        return {}
+    return {"receive": receive, "handover": float(np.quantile(took[busy], 0.75)) - receive}  # many waits end early
+
+
 def workers_of(recording: Recording, measured: dict[str, float], scenario: Scenario, machine: Calibration) -> Workers:
     """Each rank's workers in this scenario. Costs that are not in `measured` are the machine's."""
     settings, facts = scenario.settings, recording.loader
@@ -78,8 +102,10 @@ def workers_of(recording: Recording, measured: dict[str, float], scenario: Scena
     } | measured
     if "worker_start" in scenario.without:
         costs |= dict.fromkeys(_START_COSTS, 0)
+    if "preprocess" in scenario.without:
+        costs["handover"] = 0
     if "batch_transfer" in scenario.without:
-        costs |= {"send": 0, "receive": 0}
+        costs |= {"send": 0, "receive": 0, "handover": 0}
     return Workers(number, prefetch, persistent, **costs)
 
 

@@ -14,6 +14,7 @@ from .cores import UNLIMITED, core_pools
 from .link import Link, link_of
 from .loading import batches_of, worker_costs, workers_of
 from .network import collectives
+from .pace import sustained_ms
 from .recording import COMPUTE, PYTHON, WAITS, recording_of
 from .replay import Pipeline, Rank, StepDemand, replay
 from .sampling import Sample, sample_of
@@ -47,6 +48,7 @@ class StepModel:
         self._disks: dict[tuple[str, int], DiskFit] = {}
         self._outsiders: dict[int, float] = {}  # by recorded rank: the share of its run-queue delay that they caused
         self._links: dict[int, Link] = {}  # by `Assumptions.costs`
+        self._polling: dict[int, tuple[Link, float]] = {}  # likewise
         self._replays = {LIKELY: self._fit_outsiders(self._fit_link(LIKELY))}
         self.link = self._links[LIKELY.costs]
 
@@ -155,11 +157,15 @@ class StepModel:
     def _run(self, scenario: Scenario, assumed: Assumptions) -> ReplayResult:
         sample = self._sampled(self.shape(scenario.settings), assumed)
         warmup = min(_MOST_WARMUP, len(sample.steps))
-        replayed = replay(self._pipeline(sample, scenario, assumed, warmup))
+        replayed = replay(pipeline := self._pipeline(sample, scenario, assumed, warmup))
         lengths = np.diff(replayed.ends.mean(axis=0))[warmup - 1 :]
+        deeper_queue = not scenario.settings.keys().isdisjoint(("loader.num_workers", "loader.prefetch_factor"))
         sources = (source for node in sample.nodes for source in node.sources)
         return ReplayResult(
-            float(np.average(lengths, weights=sample.weights)),
+            max(
+                float(np.average(lengths, weights=sample.weights)),
+                sustained_ms(pipeline, warmup) if deeper_queue else 0,
+            ),
             float(replayed.gradient_waits.min(axis=0)[warmup:].mean()),
             dict(zip(sources, replayed.starved, strict=True)),
         )
@@ -171,10 +177,10 @@ class StepModel:
         link = self._links[assumed.costs]
         across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
         network = collectives(link, scenario, assumed, sample.world_size, across_hosts, sample.steps[order])
-        before = collectives(link, AS_RECORDED, assumed, link.ranks, len(recording.hosts) > 1, sample.steps[order])
         # Behind a slow link, polling and the kernel's work on packets cannot be told from other programs. The delay
         # is taken to shrink with the polling, and the pessimistic end of the interval keeps all of it.
-        kept = min(1, network.polling_ms / before.polling_ms) if before.polling_ms and assumed.costs <= 0 else 1
+        polled_ms = self._recorded_polling_ms(assumed) if self._outsiders and assumed.costs <= 0 else 0
+        kept = min(1, network.polling_ms / polled_ms) if polled_ms else 1
         outsiders = {rank: share * kept for rank, share in self._outsiders.items()}
         times = changed(recording, sample, scenario, link.costs, outsiders)
         series = {name: values[:, order] for name, values in times.items()}
@@ -204,6 +210,16 @@ class StepModel:
                 ranks.append(Rank(pools[len(ranks)], index, threads, workers, steps, batches))
         sizes = sizes if contended else [UNLIMITED] * len(sizes)
         return Pipeline(ranks, sizes, [disk.credit for disk in disks], network.traffic, network.buckets)
+
+    def _recorded_polling_ms(self, assumed: Assumptions) -> float:
+        """Worked out once for each fit of the link."""
+        link = self._links[assumed.costs]
+        if self._polling.get(assumed.costs, (None,))[0] is not link:
+            steps = self._sampled(None, assumed).steps
+            steps = np.concatenate((steps[:_MOST_WARMUP], steps))
+            recorded = collectives(link, AS_RECORDED, assumed, link.ranks, len(self.recording.hosts) > 1, steps)
+            self._polling[assumed.costs] = link, recorded.polling_ms
+        return self._polling[assumed.costs][1]
 
     def _disk(self, host: str, outlook: int) -> DiskFit:
         if (host, outlook) not in self._disks:

@@ -44,7 +44,7 @@ class StepTraffic(NamedTuple):
 
 
 class Workers(NamedTuple):
-    """A rank's loader. All costs but `boot_wait` are CPU time."""
+    """A rank's loader. All costs but `boot_wait` and `handover` are CPU time."""
 
     number: int = 0
     prefetch: int = 2
@@ -56,6 +56,7 @@ class Workers(NamedTuple):
     rewarm: float = 0  # in the rank, whose pages are copied on write after a fork
     send: float = 0  # a batch, in its worker
     receive: float = 0  # a batch, in the rank
+    handover: float = 0  # the longest that the rank waits for a finished batch while its worker's fetch holds the GIL
 
 
 class Rank(NamedTuple):
@@ -158,6 +159,7 @@ class _Loop:
         self._clock, self._rank, self._cores, self._disk, self._link = clock, rank, cores, disk, link
         self._taken = Counter(clock)
         self._made: list[Counter] = []
+        self._epoch_end = 0
         self._epoch_start = self._sent = self._broadcasts = 0
         self._hidden = 0.0
 
@@ -224,6 +226,9 @@ class _Loop:
                 yield from self._open_epoch(index, workers)
             turn, worker = divmod(index - self._epoch_start, workers.number)
             yield self._made[worker].reach(turn + 1)
+            if workers.handover:
+                asked = min(workers.prefetch, len(range(index, self._epoch_end, workers.number)))
+                yield self._made[worker].reach_within(turn + asked, workers.handover)
             yield from self._run(workers.receive)
         self._taken.add()
 
@@ -241,7 +246,8 @@ class _Loop:
         if starting:
             yield from self._run(workers.stop if first else 0, workers.number)
             yield from self._run(workers.fork * workers.number)
-        self._epoch_start, self._made = first, [Counter(self._clock) for _ in range(workers.number)]
+        self._epoch_start, self._epoch_end = first, end
+        self._made = [Counter(self._clock) for _ in range(workers.number)]
         for worker, made in enumerate(self._made):
             own = range(first + worker, end, workers.number)
             self._clock.wake(self._work(own, made, workers, starting))

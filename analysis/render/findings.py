@@ -1,7 +1,6 @@
 """The findings, failures and notes of a run. What many configs share is said once."""
 
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -9,8 +8,9 @@ from stallscope.schema.records import Failure
 from stallscope.schema.report import ConfigReport, Finding, Report, TrialReport
 
 from .. import wording
+from ..advice.opening import advice_of
 from ..findings import weight
-from . import figures
+from . import advice, figures
 from .blocks import Block, Card, Table, Text
 
 _LOG_LINES = 12
@@ -20,31 +20,11 @@ _ACRONYMS = ("cpu", "gpu", "cuda", "nccl", "ddp", "h2d")
 _UNRECORDED = Failure(kind="failed", rank=None, host=None, message="No reason was recorded.", log_tail="")
 
 
-def advice(finding: Finding, config: ConfigReport) -> list[tuple[str, str]]:
-    lines = [("Next", finding.next_step)]
-    if settings := finding.settings:
-        words = (word for key, value in settings.items() for word in ("--set", f"{key}={wording.value_text(value)}"))
-        lines.append(("Try", shlex.join(words)))
-    if (gain := finding.predicted_gain_ms) and config.step_ms:
-        lines.append(("Gain", f"At most {_saving(gain, config, 'if all of this were gone')}"))
-    return lines
+def findings(configs: Sequence[ConfigReport], brief: bool, opened: ConfigReport | None = None) -> list[Block]:
+    """Those behind the baseline's verdict come first. Any other is shown for the config with most to gain.
 
-
-def _saving(gain_ms: float, config: ConfigReport, condition: str) -> str:
-    """A gain per step, in the units that people plan with."""
-    share, amounts = gain_ms / config.mean_ms, []
-    if config.epoch_s:
-        epoch_ms = config.epoch_s * 1000
-        amounts.append(f"{wording.duration(share * epoch_ms)} of each {wording.duration(epoch_ms)} epoch")
-    if config.gpu:
-        hours = 24 * config.world_size
-        amounts.append(f"{figures.number(share * hours)} of the {hours:,} GPU-hours that a day of this job takes")
-    text = f"{wording.ms(gain_ms)} a step ({share:.0%}), {condition}."
-    return text + (f" That is {', or '.join(amounts)}." if amounts else "")
-
-
-def findings(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
-    """Those behind the baseline's verdict come first. Any other is shown for the config with most to gain."""
+    `opened` is the config whose advice the document opens with, which is not said again.
+    """
     groups: dict[str, list[tuple[ConfigReport, Finding]]] = defaultdict(list)
     for config in configs:
         for finding in config.findings:
@@ -59,14 +39,14 @@ def findings(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
     ranked = sorted((sorted(group, key=order) for group in groups.values()), key=lambda group: order(group[0]))
     timed = [group for group in ranked if group[0][1].at_stake_ms]
     left_out = timed[_MOST_CARDS:] if brief else []
-    blocks: list[Block] = [_card(group, len(configs) > 1) for group in ranked if group not in left_out]
+    blocks: list[Block] = [_card(group, len(configs) > 1, opened) for group in ranked if group not in left_out]
     if left_out:
         kinds = ", ".join(group[0][1].kind for group in left_out)
         blocks.append(Text(f"Also, in the HTML and JSON reports: {kinds}.", "faint"))
     return blocks
 
 
-def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool) -> Card:
+def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool, opened: ConfigReport | None) -> Card:
     config, finding = group[0]
     aside = []
     if finding.at_stake_ms and config.step_ms:
@@ -77,11 +57,18 @@ def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool) -> Card
     lines = [("", finding.summary)]
     if evidence := figures.facts(finding.evidence):
         lines.append(("Evidence", evidence))
-    lines += advice(finding, config)
+    advised = advice_of(finding, config)
+    if config is opened and advised in config.advice:
+        lines.append(("Do", "See What to change, at the top."))
+        log = ""
+    else:
+        lines, log = lines + advice.lines(advised), advice.diffs(advised.edits)
+    lines += [("Also", finding.next_step.removeprefix(finding.action).strip())] if finding.action else []
+    lines += [("Not advised", reason) for reason in finding.rejected]
     if name_configs:
         others = sorted({other.id for other, _ in group} - {config.id})
         lines.append(("Config", config.id + (f"; also in {figures.listed(others)}" if others else "")))
-    return Card(Text(_title(finding.kind), "strong", finding.cause), lines, ", ".join(aside))
+    return Card(Text(_title(finding.kind), "strong", finding.cause), lines, ", ".join(aside), log)
 
 
 def _title(kind: str) -> str:

@@ -7,9 +7,8 @@ from stallscope.schema.report import ConfigReport, Report, Verdict
 
 from .. import wording
 from ..comparison.ranking import compared, trains
-from . import figures
+from . import advice, figures
 from .blocks import Block, Card, Text
-from .findings import advice
 from .labels import Labels
 from .lines import guilty, sentence
 
@@ -56,24 +55,8 @@ def summary(report: Report, labels: Labels) -> list[Block]:
     blocks.append(_verdict(report, config))
     if len(report.configs) > 1:
         blocks.append(_best(report, labels))
-    if lines := _what_to_change(config):
-        blocks.append(Card(Text("What to change", "strong"), lines, f"in {config.id}" * (len(report.configs) > 1)))
+    blocks += advice.cards(config, f"in {config.id}" * (len(report.configs) > 1))
     return blocks + list(_cautions(report))
-
-
-def _what_to_change(config: ConfigReport) -> list[tuple[str, str]]:
-    """The largest finding behind the verdict, or else the largest of all."""
-    cause, timed = config.verdict.cause, [each for each in config.findings if each.at_stake_ms]
-    if cause is None:
-        return []
-    if not timed:
-        healthy = (
-            "No stall is worth removing. What is left is the model's own work: precision, compilation, batch size."
-        )
-        return [("", healthy)] if cause == "compute" else []
-    finding = next((each for each in timed if each.cause == cause), timed[0])
-    stake = f"Only {(finding.at_stake_ms or 0) / config.mean_ms:.0%} of the step is at stake. " * (cause == "compute")
-    return [("", stake + finding.summary), *advice(finding, config)]
 
 
 def _verdict(report: Report, config: ConfigReport) -> Card:

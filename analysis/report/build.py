@@ -8,11 +8,11 @@ from typing import Any
 from stallscope.schema import FORMAT
 from stallscope.schema.report import Report, TrialReport
 
+from ..advice.adviser import Adviser
 from ..attribution.budget import Budget, budget_of
 from ..comparison.ranking import add_differences, best_config
 from ..comparison.repeats import Repeats
 from ..data.trial import Run, StoredTrial, load_run
-from ..predict.gains import Gains
 from ..studies import studies_of
 from .configs import config_report
 from .plain import to_builtins
@@ -26,14 +26,14 @@ def build_report(path: Path | str) -> dict[str, Any]:
 
 def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = None) -> Report:
     """`observe` sees each trial's budget, which is too large to keep."""
-    gains = Gains(run)
+    adviser = Adviser(run)
 
     def report_of(trial: StoredTrial) -> TrialReport:
         budget = budget_of(trial)
         if budget and observe:
             observe(trial, budget)
         report = trial_report(trial, budget)
-        gains.add_to(report, trial, budget)
+        adviser.add_to(report, trial, budget)
         return report
 
     trials = [report_of(trial) for trial in run.trials]
@@ -42,6 +42,7 @@ def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = 
         by_config[trial.config].append(trial)
     configs = [config_report(config, by_config[config["id"]], repeats) for config in run.record["configs"]]
     add_differences(configs, repeats)
+    adviser.conclude(configs, trials, repeats)
     return Report(
         format=FORMAT,
         source=run.record.get("source"),

@@ -31,7 +31,8 @@ def configs(report: Report, settings_type: type | None = None) -> pd.DataFrame:
         _by_cause([each and each.delta_ms for each in found]).add_prefix("delta_").add_suffix("_ms"),
     )
     void = [" ".join(config.void_settings) for config in entries]
-    return pd.concat(parts, axis=1).assign(without_effect=void, source=report.source, verdict_where=_where(entries))
+    frame = pd.concat(parts, axis=1).assign(without_effect=void, source=report.source, verdict_where=_where(entries))
+    return pd.concat((frame, _advice(entries)), axis=1)
 
 
 def trials(report: Report) -> pd.DataFrame:
@@ -62,8 +63,8 @@ def budgets(report: Report) -> pd.DataFrame:
 def findings(report: Report) -> pd.DataFrame:
     """A row for each finding of each config."""
     found: list[Finding] = [finding for config in report.configs for finding in config.findings]
-    frame = _columns(found, *_FINDING, "settings", "evidence").astype(
-        {"at_stake_ms": float, "predicted_gain_ms": float}
+    frame = _columns(found, *_FINDING, "settings", "evidence", "gain_basis", "max_gain_ms").astype(
+        {"at_stake_ms": float, "predicted_gain_ms": float, "max_gain_ms": float}
     )
     frame.insert(0, "config", [config.id for config in report.configs for _ in config.findings])
     return frame
@@ -81,6 +82,14 @@ def _settings(report: Report, entries: Entries, dtype: type | None = None) -> pd
     keys = dict.fromkeys(key for config in report.configs for key in config.settings)
     columns = {key: [entry.settings.get(key) for entry in entries] for key in keys}
     return pd.DataFrame(columns, range(len(entries)), dtype=dtype)
+
+
+def _advice(entries: Sequence[ConfigReport]) -> pd.DataFrame:
+    """The first thing to do for each config, and its gain."""
+    first = [next(iter(config.advice), None) for config in entries]
+    gains = _columns([each and each.gain for each in first], "basis", "step_ms", "epoch_s", "gpu_hours_per_day")
+    gains = gains.astype(dict.fromkeys(gains.columns[1:], float)).add_prefix("gain_")
+    return pd.concat((_columns(first, "problem", "action"), gains), axis=1)
 
 
 def _where(entries: Entries) -> list[str | None]:

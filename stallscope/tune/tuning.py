@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from stallscope.analysis import wording
+from stallscope.analysis.advice.edits import Script
 from stallscope.analysis.wording import assignments
 from stallscope.errors import StallscopeError
 from stallscope.orchestrator.sweep.plan import Plan
@@ -13,7 +14,6 @@ from stallscope.schema.prediction import Confirmation, TriedChange, TriedRule, T
 from stallscope.settings import lookup
 
 from .advice import Rule, hardware, rules_of_thumb
-from .edits import edits_for
 from .ideas import Idea
 from .search import Attempt, Search
 from .trials import Execute, Limits, Trials
@@ -52,7 +52,6 @@ def _result(search: Search, rules: list[Rule]) -> Tuning:
     proof, trials, baseline = search.proof, search.trials, search.baseline
     won = proof.holds
     changes = search.best.changes if won else {}
-    script = None if trials.plan.module else Path(trials.plan.workdir, trials.plan.script)
     entry = Tuning(
         format=FORMAT,
         run=str(trials.out),
@@ -61,7 +60,7 @@ def _result(search: Search, rules: list[Rule]) -> Tuning:
         baseline_ms=fmean(proof.steps_ms()[0] or [baseline.step_ms]),
         verdict=baseline.result.entry.verdict,
         confirmation=_confirmation(search),
-        edits=edits_for(changes, baseline.result.record, script),
+        edits=Script.of(baseline.result.trial, all_loaders=True).edits(changes),
         consequences=_consequences(changes),
         tried=[_tried(attempt) for attempt in search.attempts],
         rules_of_thumb=[_rule(search, rule) for rule in rules],

@@ -14,10 +14,10 @@ __all__ = ["finish", "install"]
 def install(settings: Settings, effects: dict[str, Effect]) -> None:
     if not settings:
         return
-    from . import batches, copies, ddp, groups, loaders, synthetic, threads  # these import torch
+    from . import batches, collection, copies, ddp, groups, loaders, models, optimizers, synthetic, threads  # torch
 
     log = EffectLog(settings, effects)
-    for part in (threads, loaders, batches, synthetic, copies, ddp, groups):
+    for part in (threads, loaders, batches, synthetic, copies, ddp, groups, models, optimizers, collection):
         if keys := part.keys(log):
             with log.guard(*keys):
                 part.install(log)

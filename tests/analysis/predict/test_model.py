@@ -126,7 +126,7 @@ def test_findings_carry_their_gain_and_are_ordered_by_it(run):
     path = run(**GPUS, slow_rank=30, disk=10)
     assert step_ms(path, without=["straggler"]) == approx(120, abs=0.1)
     findings = build_report(path)["configs"][0]["findings"]
-    assert [(each["kind"], round(each["predicted_gain_ms"])) for each in findings] == [
+    assert [(each["kind"], round(each["max_gain_ms"])) for each in findings] == [
         ("slow_link", 80),
         ("slow_rank", 30),
         ("slow_storage", 10),

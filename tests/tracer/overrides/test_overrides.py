@@ -12,6 +12,7 @@ import pytest
 from benchmarks.hosts import Network
 from stallscope.settings import TABLE, parse_settings
 from stallscope.store.layout import RunFolder
+from tests.tracer.overrides.test_compute_overrides import CASES as COMPUTE_CASES
 
 REPOSITORY = Path(__file__).parents[3]
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -120,6 +121,7 @@ def rank(tmp_path_factory):
 
 def test_every_setting_that_reaches_a_rank_has_a_case():
     covered = {key for *_, settings in CASES.values() for key in settings}
+    covered |= {key for _, settings in COMPUTE_CASES.values() for key in settings}
     assert set(TABLE) - covered == {"storage.cache", "args.*", "env.*"}
 
 

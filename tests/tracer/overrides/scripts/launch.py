@@ -10,14 +10,14 @@ from benchmarks.hosts import Network
 from benchmarks.launch import run_job
 
 
-def run_case(folder, scene, nodes, ranks, settings, apart=False):
+def run_case(folder, scene, nodes, ranks, settings, apart=False, script="observed.py"):
     """Nodes are hosts of their own only where they are `apart`."""
 
     def enter(rank):
         local = ranks // nodes
         os.environ.update(LOCAL_RANK=str(rank % local), LOCAL_WORLD_SIZE=str(local))
 
-    script = Path(__file__).with_name("observed.py")
+    script = Path(__file__).with_name(script)
     with Network(nodes) if apart else nullcontext() as network:
         run_job(
             script, [scene, folder], folder, ranks=ranks, steps=None, settings=settings, network=network, enter=enter

@@ -1,6 +1,6 @@
 import pytest
 
-from stallscope.tune.edits import edits_for
+from stallscope.analysis.advice.edits import Script
 
 MORE = {"loader.num_workers": 4, "loader.persistent_workers": True}
 
@@ -9,7 +9,7 @@ def edit(tmp_path, source, changes, line=1, encoding="utf-8"):
     script = tmp_path / "train.py"
     script.write_bytes(source.encode(encoding))
     site = {"site": {"file": str(script), "line": line}}
-    (found,) = edits_for(changes, {"loaders": [{"kind": "DataLoader", **site}] * 2, "models": [site]}, script)
+    (found,) = Script([site] * 2, [site], str(script)).edits(changes)
     return found
 
 

@@ -1,0 +1,74 @@
+"""Holds advice against what the same sweep measured, which counts for more than a prediction."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from stallscope.schema import Settings, Value
+from stallscope.schema.report import ConfigReport, Finding
+
+from .. import wording
+from ..comparison.difference import change_between
+from ..comparison.repeats import Repeats
+from ..data.trial import StoredTrial
+from .choice import WORTHWHILE
+from .conflicts import withdraw
+from .in_force import PERSISTENT, PREFETCH, WORKERS, in_force
+
+
+class Sweep:
+    """`trials` has one trial of each config that ran."""
+
+    def __init__(self, configs: Sequence[ConfigReport], repeats: Repeats, trials: Mapping[str, StoredTrial]) -> None:
+        self._configs, self._repeats, self._trials = [each for each in configs if each.id in trials], repeats, trials
+        self._alike: dict[frozenset[str], dict[object, list[ConfigReport]]] = {}
+
+    def check(self, config: ConfigReport, finding: Finding) -> None:
+        """Withdraws the finding's settings, or gives them their measured gain, where other configs tried them."""
+        if not finding.settings or not finding.at_stake_ms or not config.repeats:
+            return
+        for other, exact in self._attempts(config, finding.settings):
+            tried = f"Config {other.id} tried {wording.assignments(self._changes(config, other, finding.settings))}"
+            if not other.repeats:
+                return withdraw(finding, f"{tried}, and failed.")
+            change = change_between(config, other, self._repeats)
+            no_gain = change.bounds is not None and change.bounds[0] > 1 - WORTHWHILE
+            if change.ratio > 1 and (exact or change.significant or change.ratio > 1 + WORTHWHILE):
+                return withdraw(finding, f"{tried}, and took {change.ratio - 1:.0%} more time.")
+            if exact and no_gain:
+                return withdraw(finding, f"{tried}, and was no faster.")
+            if exact:
+                if change.significant:
+                    finding.predicted_gain_ms, finding.gain_basis = (1 - change.ratio) * config.mean_ms, "measured"
+                    finding.evidence = finding.evidence | {"measured_in": other.id}
+                return None
+
+    def _attempts(self, config: ConfigReport, settings: Settings) -> Iterator[tuple[ConfigReport, bool]]:
+        """The config that has these settings. Then those that went part of the way: with the new workers alone, or
+        with a number between the two."""
+        keys = frozenset(settings) | ({PERSISTENT, PREFETCH} if settings.get(WORKERS) == 0 else set())
+        others = [(each, self._changes(config, each, settings)) for each in self._differing_in(config, keys)]
+        yield from ((other, True) for other, changes in others if changes == settings)
+        if WORKERS in settings:
+            low, high = sorted(int(each or 0) for each in (self._value(config, WORKERS), settings[WORKERS]))
+            for other, changes in others:
+                if WORKERS in changes and changes != settings and low <= int(changes[WORKERS] or 0) <= high:
+                    yield other, False
+
+    def _differing_in(self, config: ConfigReport, keys: frozenset[str]) -> list[ConfigReport]:
+        def rest(each: ConfigReport) -> object:
+            return frozenset((key, value) for key, value in each.settings.items() if key not in keys)
+
+        if keys not in self._alike:
+            self._alike[keys] = defaultdict(list)
+            for each in self._configs:
+                self._alike[keys][rest(each)].append(each)
+        return [each for each in self._alike[keys][rest(config)] if each is not config]
+
+    def _changes(self, config: ConfigReport, other: ConfigReport, settings: Settings) -> Settings:
+        values = {
+            key: self._value(other, key) for key in settings if key not in other.void_settings or not other.repeats
+        }
+        return {key: value for key, value in values.items() if value != self._value(config, key)}
+
+    def _value(self, config: ConfigReport, key: str) -> Value:
+        return config.settings[key] if key in config.settings else in_force(self._trials[config.id], key)
