@@ -1,8 +1,9 @@
-"""The tables of a trial as Parquet files."""
+"""The tables of a trial: written as Parquet files, and read from those or from a running job's logs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import pyarrow.parquet as pq
 from stallscope.schema.tables import TABLES, is_duration
 
 from .files import replacing
+from .layout import parquet_of
+from .log_tables import WholeLog, to_arrow
 
 _LONG_FILE_ROWS = 2**16
 _REQUIRED = {table: {column.name for column in columns if column.required} for table, columns in TABLES.items()}
@@ -31,60 +34,120 @@ def write_table(path: Path, table: str, columns: Mapping[str, Any]) -> None:
         raise KeyError(f"the {table} table has no column {sorted(unknown)}")
     rows = len(next(iter(columns.values()), ()))
     arrays = [pa.array(columns[f.name], f.type) if f.name in columns else pa.nulls(rows, f.type) for f in schema]
-    with replacing(path) as draft:
-        pq.write_table(
-            pa.Table.from_arrays(arrays, schema=schema),
+    with writing(path, table) as writer:
+        writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+
+
+@contextmanager
+def writing(path: Path, table: str) -> Iterator[pq.ParquetWriter]:
+    """The file appears when the block ends well."""
+    schema = arrow_schema(table)
+    with (
+        replacing(path) as draft,
+        pq.ParquetWriter(
             draft,
+            schema,
             compression="zstd",
             use_dictionary=[f.name for f in schema if f.type == pa.string()],
             write_statistics=False,
             write_page_checksum=True,
             store_schema=False,
-        )
+        ) as writer,
+    ):
+        yield writer
 
 
 def read_tables(
-    paths: Sequence[Path], table: str, columns: Sequence[str] | None = None, *, compact: bool = False
+    paths: Sequence[Path],
+    table: str,
+    columns: Sequence[str] | None = None,
+    *,
+    compact: bool = False,
+    steps: range | None = None,
 ) -> tuple[pa.Table, list[Path]]:
-    """The rows of all files that can be read, and the files that cannot. A column that a file lacks is null.
+    """The rows of all Parquet files and logs that can be read, and the files that are damaged.
 
-    With `compact`, a long file's durations are float32, which is half the memory and exact to seven digits.
+    A column that a file lacks is null. With `compact`, a long file's durations are float32, which is half the memory
+    and exact to seven digits. With `steps`, only their rows are kept of a table that has steps.
     """
     names = list(columns or arrow_schema(table).names)
-    stored = pa.schema(map(arrow_schema(table).field, names))
+    steps = steps if "step" in arrow_schema(table).names else None
+    stored = pa.schema(map(arrow_schema(table).field, dict.fromkeys([*names, "step"] if steps else names)))
     narrow = pa.schema(field.with_type(pa.float32()) if is_duration(field.name) else field for field in stored)
 
-    def conformed(rows: pa.Table) -> pa.Table:
-        if rows.schema.equals(stored):
-            return rows
-        arrays = [rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in names]
-        return pa.Table.from_arrays(arrays, names=names).cast(stored)
+    def kept(rows: pa.Table, *, long: bool) -> pa.Table:
+        if steps:
+            numbers = rows["step"].fill_null(-1).to_numpy()
+            rows = rows.filter((numbers >= steps.start) & (numbers < steps.stop))
+        return rows.cast(narrow, safe=False) if compact and long else rows
 
-    def read(path: Path) -> pa.Table | None:
+    def read_parquet(path: Path) -> pa.Table:
+        with _opened(path, table) as file:
+            long = file.metadata.num_rows > _LONG_FILE_ROWS
+            if long and (compact or steps):
+                pieces: Iterable[pa.Table] = map(pa.table, file.iter_batches(columns=stored.names, use_threads=False))
+            else:
+                pieces = [file.read(stored.names, use_threads=False)]
+            counted = [(len(rows), kept(_conformed(rows, stored), long=long)) for rows in pieces]
+            if sum(count for count, _ in counted) != file.metadata.num_rows:
+                raise ValueError("rows are missing")
+            return pa.concat_tables(rows for _, rows in counted)
+
+    def read_log(path: Path) -> tuple[pa.Table, bool]:
+        log = WholeLog(path)
         try:
-            with pa.OSFile(os.fspath(path)) as source:
-                file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
-                if not _REQUIRED[table].issubset(file.schema.names):
-                    return None
-                if compact and file.metadata.num_rows > _LONG_FILE_ROWS:
-                    pieces = (pa.table(rows) for rows in file.iter_batches(columns=names, use_threads=False))
-                    found = pa.concat_tables(conformed(rows).cast(narrow, safe=False) for rows in pieces)
-                else:
-                    found = conformed(file.read(names, use_threads=False))
-            return found if len(found) == file.metadata.num_rows and _is_sound(found, table, path) else None
+            found = [kept(to_arrow(pieces, stored), long=True) for _, pieces in log.batches([table], steps)]
+        except FileNotFoundError:  # its rank has just ended
+            return read_parquet(parquet_of(path, table)), False
+        return pa.concat_tables(found or [stored.empty_table()]), log.damaged
+
+    def read(path: Path) -> tuple[pa.Table | None, bool]:
+        try:
+            found, damaged = (read_parquet(path), False) if path.suffix == ".parquet" else read_log(path)
+            return (found, damaged) if _is_sound(found, table, path) else (None, True)
         except (OSError, ValueError, pa.ArrowException):
-            return None
+            return None, True
 
     if len(paths) > 16:
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
             parts = list(pool.map(read, paths))
     else:
         parts = [read(path) for path in paths]
-    whole = [part for part in parts if part is not None]
-    damaged = [path for path, part in zip(paths, parts, strict=True) if part is None]
+    whole = [part for part, _ in parts if part is not None]
     if any(part.schema != stored for part in whole):
         whole = [part.cast(narrow, safe=False) for part in whole]
-    return pa.concat_tables(whole or [stored.empty_table()]), damaged
+    damaged = [path for path, (_, is_damaged) in zip(paths, parts, strict=True) if is_damaged]
+    return pa.concat_tables(whole or [stored.empty_table()]).select(names), damaged
+
+
+def read_from_row(path: Path, table: str, first: int, most_bytes: int) -> tuple[pa.Table, int]:
+    """Rows from number `first` on, to the end of the row group that passes `most_bytes`; and the file's length."""
+    found, start = [], 0
+    with _opened(path, table) as file:
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            if start + group.num_rows > first and most_bytes >= 0:
+                found.append(file.read_row_group(index, use_threads=False).slice(max(0, first - start)))
+                most_bytes -= group.total_byte_size
+            start += group.num_rows
+    schema = arrow_schema(table)
+    return pa.concat_tables([_conformed(rows, schema) for rows in found] or [schema.empty_table()]), start
+
+
+@contextmanager
+def _opened(path: Path, table: str) -> Iterator[pq.ParquetFile]:
+    with pa.OSFile(os.fspath(path)) as source:
+        file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+        if not _REQUIRED[table].issubset(file.schema.names):
+            raise ValueError("a required column is missing")
+        yield file
+
+
+def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    if rows.schema.equals(schema):
+        return rows
+    arrays = [rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in schema.names]
+    return pa.Table.from_arrays(arrays, names=schema.names).cast(schema)
 
 
 def _is_sound(rows: pa.Table, table: str, path: Path) -> bool:
