@@ -13,7 +13,7 @@ from ..data.trial import StoredTrial
 from .input_waits import NEEDED_COLUMNS
 
 _FEWEST_LOOKS = 30
-_LOOK_S = 0.025  # how often the sampler looks at the processes
+_LOOK_S = 0.025  # how often the sampler looked at the processes, in runs that do not count its looks
 _WORTH_CHECKING = 0.05  # of the time waited for batches
 
 
@@ -28,13 +28,15 @@ def without_false_storage(trial: StoredTrial, batches: pd.DataFrame) -> pd.DataF
     for key, watched in series.get("watched_s", {}).items():
         if (rows := rows_of.get(int(key[1]))) is not None:
             waited = series.get("storage_wait_s", {}).get(key) or Readings(watched.time_ns, 0 * watched.values)
-            storage[rows] *= _borne_out(starts[rows], claimed[rows].astype(np.int64), watched, waited)
+            looks = series.get("state_looks", {}).get(key)
+            look_s = watched.values[-1] / looks.values[-1] if looks else _LOOK_S
+            storage[rows] *= _borne_out(starts[rows], claimed[rows].astype(np.int64), watched, waited, look_s)
     batches["fetch_blocked_ns"] = batches["fetch_blocked_ns"] + (claimed - storage)
     batches["fetch_storage_ns"] = storage
     return batches
 
 
-def _borne_out(starts: np.ndarray, storage_ns: np.ndarray, watched: Readings, waited: Readings) -> float:
+def _borne_out(starts: np.ndarray, storage_ns: np.ndarray, watched: Readings, waited: Readings, look_s: float) -> float:
     """The share of a rank's storage time that stands. It is all of it, unless the samples clearly say otherwise."""
     times = watched.time_ns
     watched_s, waited_s = (np.diff(readings.values, prepend=0) for readings in (watched, waited))
@@ -47,5 +49,5 @@ def _borne_out(starts: np.ndarray, storage_ns: np.ndarray, watched: Readings, wa
         float((storage_ns * inside * np.minimum(watched_s / np.maximum(lasted_s, 1e-9), 1)[interval]).sum()) / 1e9
     )
     seen_s = float(waited_s[np.unique(interval[inside])].sum())
-    most_s = seen_s + 3 * math.sqrt((seen_s + _LOOK_S) * _LOOK_S)
-    return seen_s / claimed_s if claimed_s >= _FEWEST_LOOKS * _LOOK_S and most_s < claimed_s / 2 else 1.0
+    most_s = seen_s + 3 * math.sqrt((seen_s + look_s) * look_s)
+    return seen_s / claimed_s if claimed_s >= _FEWEST_LOOKS * look_s and most_s < claimed_s / 2 else 1.0

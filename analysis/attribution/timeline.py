@@ -69,13 +69,10 @@ def is_two_sided(collective: Row) -> bool:
 
 
 def _rows_by_rank(trial: StoredTrial, name: str, ranks: Sequence[int], steps: range | None) -> dict[int, list[Row]]:
-    paths = [path for rank in ranks if (path := trial.folder.table(name, rank)).exists()]
+    paths = trial.folder.table_files(name, ranks)
     rows = defaultdict(list)
     for first in range(0, len(paths), 64):  # so that only the steps asked for are ever held for all ranks
-        table = read_tables(paths[first : first + 64], name)[0]
-        if steps is not None:
-            numbers = table["step"].fill_null(-1).to_numpy()
-            table = table.filter((numbers >= steps.start) & (numbers < steps.stop))
+        table = read_tables(paths[first : first + 64], name, steps=trial.window if steps is None else steps)[0]
         for row in table.to_pylist():
             if row["start_ns"] is not None:
                 rows[row["rank"]].append(row)

@@ -47,7 +47,7 @@ def stack_samples(trial: StoredTrial) -> pd.DataFrame | None:
 
 def stacks_of(trial: StoredTrial, rank: int) -> dict[int, Stack]:
     """A rank's stacks, by the `frame` that they end in."""
-    table, damaged = read_tables([trial.folder.table("frames", rank)], "frames")
+    table, damaged = read_tables([trial.folder.file_of("frames", rank)], "frames")
     if damaged:
         trial.note("The frames of some sampled stacks are missing or damaged, so their lines cannot be named.")
     stacks: dict[int, Stack] = {}

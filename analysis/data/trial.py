@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from stallscope.errors import InputError
 from stallscope.schema import Settings
-from stallscope.schema.facts import Loader, Machine, Model, RankError
-from stallscope.schema.records import PEER_GONE, Effect, Failure, RankRecord, RunRecord, TrialRecord
+from stallscope.schema.facts import Loader, Machine, Model
+from stallscope.schema.records import Effect, Failure, RankRecord, RunRecord, TrialRecord
 from stallscope.schema.tables import TABLES, is_duration
 from stallscope.store.files import open_run, read_json
 from stallscope.store.layout import TrialFolder
@@ -21,6 +21,8 @@ from stallscope.store.parquet import read_tables
 
 from ..wording import ranks_text
 from .records import Record, checked
+from .status import Outcome, Status, outcome_of
+from .window import check_window, samples_during
 
 Columns = dict[str, np.ndarray]
 _WORTH_RELEASING_ROWS = 2**18
@@ -33,6 +35,7 @@ class StoredTrial:
     run: RunRecord
     settings: Settings
     notes: list[str] = field(default_factory=list)
+    window: range | None = None  # its tables hold only these steps
 
     @property
     def id(self) -> str:
@@ -66,23 +69,24 @@ class StoredTrial:
         return list(dict.fromkeys(record["host"] for record in self.ranks.values() if record.get("host")))
 
     @cached_property
-    def failure(self) -> Failure | None:
-        """The orchestrator's account, or for a trace that of the rank that failed first."""
+    def _outcome(self) -> Outcome:
+        """The orchestrator's account, or for a trace that of its ranks."""
         if "status" in self.record:
-            return self.record.get("failure")
-        failed = [record for record in self.ranks.values() if record.get("state") in ("failed", "running")]
-        if not failed:
-            return None
-        first = min(failed, key=_failure_order)
-        error = first.get("error")
-        message = f"{error['type']}: {error['message']}" if error else "it is still running, or was killed outright"
-        tail = error.get("log_tail", "") if error else ""
-        kind = "crash" if error else "unfinished"
-        return Failure(kind=kind, rank=first["rank"], host=first.get("host"), message=message, log_tail=tail)
+            return Outcome(self.record["status"], self.record.get("failure"))
+        return outcome_of(self.folder, self.ranks.values())
 
     @property
-    def status(self) -> str:
-        return self.record.get("status") or ("failed" if self.failure else "ok")
+    def failure(self) -> Failure | None:
+        return self._outcome.failure
+
+    @property
+    def status(self) -> Status:
+        return self._outcome.status
+
+    @property
+    def usable(self) -> bool:
+        """Whether its steps stand for its config. A real job's do however it ends; a sweep's failed trial's do not."""
+        return self.status == "ok" or "status" not in self.record
 
     @cached_property
     def effective(self) -> dict[str, Effect]:
@@ -111,8 +115,12 @@ class StoredTrial:
             yield from ((rank, loader) for loader in record.get("loaders", []) if loader.get("trains"))
 
     def table(self, name: str, columns: Sequence[str] | None = None, *, compact: bool = False) -> pa.Table:
-        table, damaged = read_tables(self.folder.table_files(name), name, columns, compact=compact)
+        files = self.folder.table_files(name)
+        table, damaged = read_tables(files, name, columns, compact=compact, steps=self.window)
         self._note_damaged(damaged)
+        if self.window and name == "samples":
+            hosts = {rank: record.get("host") for rank, record in self.ranks.items()}
+            return samples_during(table, self.table("steps", ["rank", "start_ns", "step_ns"]), hosts)
         return table
 
     def frame(self, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
@@ -183,13 +191,6 @@ def arrays(frame: pd.DataFrame) -> Columns:
     return {str(name): column.to_numpy() for name, column in frame.items()}
 
 
-def _failure_order(record: RankRecord) -> tuple[bool, float]:
-    """Ranks that lost a peer, or that the launcher ended, come last whatever their clocks say."""
-    error = record.get("error") or RankError(type="", message="SIGTERM")
-    blameless = bool(PEER_GONE.search(error["message"])) or error["message"].endswith("SIGTERM")
-    return blameless, error.get("time_ns", float("inf"))
-
-
 @dataclass
 class Run:
     path: Path
@@ -198,8 +199,8 @@ class Run:
     notes: list[str]
 
 
-def load_run(path: Path) -> Run:
-    """Reads the trials' records only. Their tables are read when they are asked for."""
+def load_run(path: Path, steps: range | None = None) -> Run:
+    """Reads the trials' records only. Their tables are read when they are asked for, and hold only `steps`."""
     folder, stored = open_run(path)
     try:
         record, faults = checked(stored, RunRecord)
@@ -221,10 +222,12 @@ def load_run(path: Path) -> Run:
             run.notes.append(f"The folder trials/{trial.path.name} is left out: it is a copy of the trial {own['id']}.")
             continue
         notes = [f"Damaged, and left out: a field of trial.json ({fault})." for fault in faults]
-        run.trials.append(StoredTrial(trial, own, record, settings[own["config"]], notes))
+        run.trials.append(StoredTrial(trial, own, record, settings[own["config"]], notes, steps))
     if absent := _absent_trials(run, {trial.path.name for trial in folder.trials()}):
         shown = ", ".join(absent[:6]) + (f" and {len(absent) - 6} more" if len(absent) > 6 else "")
         run.notes.append(f"These trials are missing, because they have not run or were deleted: {shown}.")
+    if steps is not None:
+        run.notes.append(check_window(path, [trial.folder for trial in run.trials], steps))
     return run
 
 

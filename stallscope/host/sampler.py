@@ -1,11 +1,9 @@
 """Samples a node while a trial runs, from the process that supervises the ranks."""
 
-import os
-import random
 import socket
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +12,7 @@ import psutil
 
 from stallscope.host import machine
 from stallscope.host.calibration import stored_calibration
+from stallscope.host.states import StateWatch
 from stallscope.store.files import write_json
 from stallscope.store.layout import TrialFolder
 
@@ -31,42 +30,15 @@ METRICS = {
     "shm_used_bytes": "Use of `/dev/shm`.",
     "watched_s": "Seconds for which the states of each rank and its workers were sampled: while a disk is being read.",
     "storage_wait_s": "Process-seconds in which they were found in the state that waiting for storage gives.",
+    "state_looks": "How often their states were sampled.",
     "pss_bytes": "PSS of each rank with all its child processes.",
     "workers_pss_bytes": "The part of `pss_bytes` that is in the children: loader workers.",
 }
 
 Reading = tuple[str, str, float]
 _CPU_SHARE = 0.002  # of one core, for each of the two kinds of reading
-_TICK_S = 0.025
 _MOST_ROWS = 200_000
-_MOST_THREADS = 16
-
-
-class StateWatch:
-    """A process that waits for storage is in state D, and one that sleeps or waits for a socket is not."""
-
-    def __init__(self) -> None:
-        self._seconds: Counter[Any] = Counter()
-
-    def look(self, pids: dict[int, int], tick_s: float) -> None:
-        for rank, pid in pids.items():
-            if os.path.exists(f"/proc/{pid}/task/{pid}/children"):  # else its workers cannot be found cheaply
-                self._seconds.update({("watched_s", rank): tick_s, ("storage_wait_s", rank): tick_s * _waiting(pid)})
-
-    def readings(self) -> Iterator[Reading]:
-        return ((metric, str(rank), seconds) for (metric, rank), seconds in self._seconds.items())
-
-
-def _waiting(pid: int, *, any_thread: bool = False) -> int:
-    """Of a process and its descendants. A loader worker may read in threads of its own."""
-    threads = [str(pid)]
-    if any_thread:
-        with suppress(OSError):
-            threads = os.listdir(f"/proc/{pid}/task")
-    states = (machine.read_text(f"/proc/{pid}/task/{each}/stat").rpartition(") ")[2][:1] for each in threads)
-    children = machine.read_text(f"/proc/{pid}/task/{pid}/children").split()
-    waiting = len(threads) > _MOST_THREADS or "D" in states  # what is too costly to look at is not ruled out
-    return waiting + sum(_waiting(int(child), any_thread=True) for child in children)
+_LONGEST_STREAMED_INTERVAL_S = 8.0
 
 
 class NodeSampler:
@@ -78,6 +50,10 @@ class NodeSampler:
         self._peaks: dict[str, float] = {}
         self._interval_s = 1.0
         self._states = StateWatch()
+        self._tick_s = self._until_look_s = self._states.next_tick_s()
+        self._used: set[tuple[str, str]] = set()
+        self._taken = 0  # rows, at the present interval
+        self._adding = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="stallscope-sampler", daemon=True)
 
@@ -92,16 +68,31 @@ class NodeSampler:
         """The highest reading so far, summed over ranks, disks or interfaces."""
         return self._peaks.get(metric)
 
+    def take(self) -> dict[str, Any]:
+        """The `samples` rows since the last call, which the sampler then forgets. A long job is sampled less often."""
+        with self._adding:
+            rows, self._rows = self._rows, []
+        self._taken += len(rows)
+        if self._taken > _MOST_ROWS and self._interval_s < _LONGEST_STREAMED_INTERVAL_S:
+            self._taken, self._interval_s = 0, 2 * self._interval_s
+        return self._columns(rows)
+
     def save(self, trial: TrialFolder) -> None:
         from stallscope.store.parquet import write_table  # pyarrow is not loaded while the ranks are measured
 
-        host = socket.gethostname()
-        used = {(metric, name) for _, metric, name, value in self._rows if value or not name}
-        rows = [(host, *row) for row in self._rows if row[1:3] in used]
-        names = ("host", "time_ns", "metric", "name", "value")
-        write_table(trial.samples(host), "samples", dict(zip(names, zip(*rows, strict=True), strict=False)))
+        write_table(trial.samples(socket.gethostname()), "samples", self._columns(self._rows))
+        self.save_machine(trial)
+
+    def save_machine(self, trial: TrialFolder) -> None:
         facts = machine.describe()
-        write_json(trial.machine(host), {**facts, "calibration": stored_calibration(facts)})
+        write_json(trial.machine(socket.gethostname()), {**facts, "calibration": stored_calibration(facts)})
+
+    def _columns(self, rows: list[tuple[int, str, str, float]]) -> dict[str, Any]:
+        """Without the disks and interfaces that have never been used."""
+        self._used |= {(metric, name) for _, metric, name, value in rows if value or not name}
+        host = socket.gethostname()
+        kept = [(host, *row) for row in rows if row[1:3] in self._used or row[1] == "storage_wait_s"]
+        return dict(zip(("host", "time_ns", "metric", "name", "value"), zip(*kept, strict=True), strict=False))
 
     def _run(self) -> None:
         cost_s = self._take(_node_readings())
@@ -122,28 +113,39 @@ class NodeSampler:
         """Wait until the next reading is due. False once the sampler is stopped."""
         due = time.monotonic() + seconds
         while (left := due - time.monotonic()) > 0:
-            tick_s = min(left, random.uniform(0.5, 1.5) * _TICK_S) if watching else left  # not in time with the loop
-            if self._stopped.wait(tick_s):
+            pause_s = min(left, self._until_look_s) if watching else left
+            if self._stopped.wait(pause_s):
                 return False
             if watching:
-                self._states.look(dict(self._pids), tick_s)
+                self._until_look_s -= pause_s
+                if self._until_look_s <= 0:
+                    self._states.look(dict(self._pids), self._tick_s)
+                    self._tick_s = self._until_look_s = self._states.next_tick_s()
         return True
 
     def _take(self, readings: Iterator[Reading]) -> float:
         """Store the readings, and return the CPU time that they took."""
         began, now = time.thread_time(), time.time_ns()
         totals: dict[str, float] = {}
+        rows = []
         with suppress(OSError, psutil.Error, NotImplementedError):  # a sandbox may hide a file; keep the rest
             for metric, name, value in readings:
-                self._rows.append((now, metric, name, value))
+                rows.append((now, metric, name, value))
                 totals[metric] = totals.get(metric, 0) + value
+        with self._adding:
+            self._rows += rows
         for metric, total in totals.items():
             self._peaks[metric] = max(total, self._peaks.get(metric, 0))
         return time.thread_time() - began
 
     def _thin(self) -> None:
-        dropped = set(sorted({row[0] for row in self._rows if row[1] == "cpu_busy_s"})[1::2])
-        self._rows = [row for row in self._rows if row[0] not in dropped]
+        """For rows that nobody takes: keep every other reading of each metric."""
+        with self._adding:
+            times: dict[str, set[int]] = defaultdict(set)
+            for at, metric, _, _ in self._rows:
+                times[metric].add(at)
+            dropped = {metric: set(sorted(each)[1::2]) for metric, each in times.items()}
+            self._rows = [row for row in self._rows if row[0] not in dropped[row[1]]]
         self._interval_s *= 2
 
     def _memory_readings(self) -> Iterator[Reading]:

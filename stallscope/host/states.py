@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -16,7 +16,7 @@ class StateWatch:
     """A process that waits for storage is in state D, and one that sleeps or waits for a socket is not."""
 
     def __init__(self) -> None:
-        self._totals: dict[tuple[str, int], float] = Counter()  # type: ignore[assignment]
+        self._totals: dict[tuple[str, int], float] = defaultdict(float)
         self._cost_s = 0.0
 
     def next_tick_s(self) -> float:

@@ -95,6 +95,7 @@ class RankRecord(TypedDict, total=False):
     cached_fraction: float | None  # under `trace --data`, on each node's first rank
     loaders: list[Loader]
     models: list[Model]
+    input_shapes: dict[str, list[int]]  # of the main tensor in the smallest and the largest training input
     styles: list[Style]
     groups: dict[str, Group]  # by the name in the collectives table
     pipeline: Pipeline
@@ -111,6 +112,10 @@ class RankRecord(TypedDict, total=False):
     args: list[str]  # under `trace`: the script's arguments, where they are not those in `run.json`
     attempt: int  # under `trace`: the trial's number, once the ranks have agreed on it
     signalled: bool  # under `trace`: the rank was sent a signal, as before a preemption
+    terminated: bool  # under `trace`: the rank did not end well, and SIGTERM came before any error of its own
+    started_ns: int  # under `trace`: Unix time on this host's clock
+    last_seen_ns: int  # under `trace`: when the rank ended, or before its steps when it was last seen alive
+    supervisor: str  # under `trace`, until the rank ends: the identity of the process that stores its trace
     tracebacks: list[str]  # of the probes that failed
 
 

@@ -7,11 +7,12 @@ file at its start, and from its first failure on writes its record over that fil
 import json
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stallscope.schema.spool import record_path
+from stallscope.schema.spool import record_path, trace_path
 
 from .files import read_json, write_json
 
@@ -59,6 +60,20 @@ def read_records(spool: Path) -> list[Any]:
         ranks = sorted({int(match[1]) for match in found if match})
         return [record for rank in ranks if (record := read_record(spool, rank))]
     return []
+
+
+def without_spool_notes(record: Any) -> Any:
+    """A record without what only the spool's reader needs."""
+    return {key: value for key, value in record.items() if key != "spool"}
+
+
+def steps_done(spool: Path, rank: int) -> int:
+    try:
+        with trace_path(spool, rank).open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            return int.from_bytes(file.read(8), sys.byteorder, signed=True)
+    except OSError:
+        return 0
 
 
 def withdraw_record(spool: Path, rank: int) -> None:

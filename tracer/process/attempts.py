@@ -8,6 +8,7 @@ the ranks compare their numbers once they can talk (see `agreement`), and a clai
 
 import json
 import os
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ class Claim:
         self.taken = False
         self.extra = RankRecord()  # what the rank's record must say of its launch
         self._launch_id = job.launch_id(self.place)
+        self._taking = threading.Lock()  # an earlier try may still wait for the storage
 
     @property
     def trial(self) -> TrialFolder:
@@ -42,6 +44,11 @@ class Claim:
 
     def take(self) -> None:
         """Raises InputError for a folder that is not this job's, and OSError where the storage fails."""
+        with self._taking:
+            if not self.taken:
+                self._take()
+
+    def _take(self) -> None:
         self.run.path.mkdir(parents=True, exist_ok=True)
         strangers = [name for name in os.listdir(self.run.path) if not name.startswith(".run.json.")]
         if strangers and not self.run.record.exists():

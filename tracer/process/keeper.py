@@ -1,11 +1,15 @@
 """All that the supervisor writes to `--out`, while its rank runs and after it. Nothing here can end the job."""
 
+import errno
+import os
 import shutil
 import signal
 import socket
 import tempfile
 import threading
+import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +18,8 @@ from stallscope.redact import Redactor
 from stallscope.schema.records import RankRecord
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
-from stallscope.store.spool_records import read_records, was_withdrawn
+from stallscope.store.liveness import HEARTBEAT_S, process_identity
+from stallscope.store.spool_records import read_records, was_withdrawn, without_spool_notes
 
 from ..recording import identity
 from .attempts import Claim
@@ -23,15 +28,19 @@ from .shielding import attempt, reason, warn
 if TYPE_CHECKING:
     from stallscope.host.sampler import NodeSampler
 
+    from .streamer import Streamer
+
 _LOOK_EVERY_S = 1.0
 _SEARCHES = 5  # for the node's other ranks, at doubling intervals
 _STORING_PATIENCE_S = 300.0
+_SIGNAL_LAG_NS = 100_000_000  # a signal to the whole job may reach the rank this long before its supervisor notes it
 
 
 class Ending(NamedTuple):
     code: int  # -N after signal N
     at_ns: int
     signalled: bool
+    terminated_at_ns: int | None = None  # when the supervisor got SIGTERM
 
 
 class Keeper:
@@ -41,7 +50,8 @@ class Keeper:
         self._here = claim.place
         self._pids: dict[int, int] = {}
         self._sampler: NodeSampler | None = None
-        self._agreed = False
+        self._agreed = self._failing = False
+        self._started_ns = time.time_ns()
         self._shown: set[str] = set()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="stallscope-keeper", daemon=True)
@@ -49,6 +59,8 @@ class Keeper:
     def start(self, pid: int) -> None:
         """Begin to follow the rank with this process id."""
         self._pids[self._here.rank] = pid
+        self._bare_record = identity.new_record(pid)  # stands in where the spool has none
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for this process alone: NumPy would start a thread for each core
         if error := attempt(self._start_threads):
             warn(f"the node is not sampled: {reason(error)}.")
 
@@ -62,6 +74,12 @@ class Keeper:
                 warn(f"{failure.rstrip('.')}. It cannot be kept on this node either: {reason(error)}.")
         shutil.rmtree(self._spool, ignore_errors=True)
 
+    @cached_property
+    def _streamer(self) -> "Streamer":
+        from .streamer import Streamer  # it loads NumPy, which the rank must not inherit
+
+        return Streamer(self._spool, self._redactor.text)
+
     def _start_threads(self) -> None:
         self._thread.start()
         if self._here.local_rank == 0:
@@ -72,19 +90,57 @@ class Keeper:
             self._sampler = sampler
 
     def _follow(self) -> None:
-        if self._claim.taken:
-            record = identity.new_record(self._pids[self._here.rank])
-            record.update(self._claim.extra)
-            with suppress(OSError):
-                write_json(self._claim.trial.rank_record(self._here.rank), self._redactor.record(record))
-        looks = 0
-        while not self._ended.wait(_LOOK_EVERY_S):
+        looks, due = 0, 0.0
+        while True:
+            if time.monotonic() >= due:
+                due = time.monotonic() + HEARTBEAT_S - _LOOK_EVERY_S / 2
+                self._update_out()
+            if self._ended.wait(_LOOK_EVERY_S):
+                return
             looks += 1
             self._show_tracebacks()
             if self._claim.taken:
                 with suppress(OSError):
                     if self._adopt_agreed_number() or (looks.bit_count() == 1 and looks.bit_length() <= _SEARCHES):
                         self._find_local_ranks()
+
+    def _update_out(self) -> None:
+        """Says once that it fails, and goes on trying. Meanwhile the trace stays in the spool."""
+        error = attempt(self._stream)
+        if error and self._claim.taken:
+            attempt(lambda: self._streamer.touch(self._claim.trial, [self._here.rank]))
+            if not self._failing:
+                path = self._claim.run.path
+                warn(f"cannot write to {path}: {reason(error)}. The job goes on, and its trace waits on this node.")
+            self._failing = True
+
+    def _stream(self) -> None:
+        streamer, claim = self._streamer, self._claim
+        claim.take()
+        self._check_out_is_there()
+        records = read_records(self._spool)
+        stepping = [record for record in records if streamer.has_steps(record)]
+        if stepping and not streamer.ranks:
+            self._settle_on_trial(by_newest=True)
+        for record in stepping:
+            streamer.send_rows(claim.trial, record)
+            streamer.send_record(claim.trial, self._while_running(record))
+        if stepping and self._sampler:
+            streamer.send_samples(claim.trial, self._sampler)
+        if self._here.rank not in streamer.ranks:  # the claim may yet move, and takes only this one record along
+            own = (each for each in records if each["rank"] == self._here.rank and "parent_pid" not in each)
+            record = self._while_running(next(own, self._bare_record))
+            streamer.send_record(claim.trial, {**record, "last_seen_ns": time.time_ns()})
+
+    def _check_out_is_there(self) -> None:
+        """A folder that was removed or unmounted is not made again."""
+        if not self._claim.trial.record.exists():
+            raise FileNotFoundError(errno.ENOENT, "the trial's folder is gone")
+
+    def _settle_on_trial(self, *, by_newest: bool) -> None:
+        self._adopt_agreed_number()
+        if by_newest and not self._agreed and not self._streamer.ranks:
+            self._claim.move_to_newest()
 
     def _show_tracebacks(self) -> None:
         for record in read_records(self._spool) if verbose.enabled() else ():
@@ -95,7 +151,9 @@ class Keeper:
 
     def _adopt_agreed_number(self) -> bool:
         """True the one time that it does."""
-        numbers = [] if self._agreed else [each["attempt"] for each in read_records(self._spool) if "attempt" in each]
+        if self._agreed or self._streamer.ranks:
+            return False
+        numbers = [each["attempt"] for each in read_records(self._spool) if "attempt" in each]
         if numbers:
             self._claim.move_to(max(numbers))
             self._agreed = True
@@ -117,38 +175,52 @@ class Keeper:
         if self._thread.is_alive():
             self._thread.join()
         claim = self._claim
-        if not claim.taken:
-            claim.take()
-        self._adopt_agreed_number()
-        if not (self._agreed or end.code or end.signalled):
-            claim.move_to_newest()
+        claim.take()
+        self._check_out_is_there()
+        self._settle_on_trial(by_newest=not (end.code or end.signalled))
         ranks = self._store(claim.trial, end)
         if self._here.rank not in ranks:  # the script started ranks with other numbers
             claim.withdraw()
+        warmups = {record["rank"]: record["spool"]["warmup"] for record in read_records(self._spool)}
+        if error := attempt(lambda: self._streamer.seal(warmups, hurry=bool(end.code or end.signalled))):
+            warn(f"cannot turn the logs in {claim.trial.live} into Parquet: {reason(error)}. Reports read them too.")
 
     def _store_on_node(self, end: Ending, failure: str) -> None:
         kept = RunFolder(Path(tempfile.mkdtemp(prefix="stallscope-kept-")))
-        self._store(self._claim.copy_in(kept), end)
-        warn(f"{failure.rstrip('.')}. It is kept in {kept.path} on {socket.gethostname()}: copy that into the run.")
+        trial = self._claim.copy_in(kept)
+        what = "What is not there yet" if any(each.size for each in self._streamer.ranks.values()) else "It"
+        self._streamer.continue_in(trial)
+        self._store(trial, end)
+        where = f"{kept.path} on {socket.gethostname()}"
+        warn(f"{failure.rstrip('.')}. {what} is kept in {where}: copy that into the run.")
 
     def _store(self, trial: TrialFolder, end: Ending) -> list[int]:
         """Gives the ranks that it stored."""
         from stallscope.store import spool
 
-        records = spool.collect(self._spool, trial, lambda each: self._complete(each, end), self._redactor.text)
+        records = read_records(self._spool)
+        for record in records:
+            if stream := self._streamer.ranks.get(record["rank"]):
+                stream.advance(final=True)
+                record["notes"] += stream.notes
+            else:
+                spool.store_tables(self._spool, trial, record, self._redactor.text)
+            spool.store_record(self._spool, trial, record, lambda each: self._at_end(each, end))
         ranks = [record["rank"] for record in records]
         if not ranks and (end.code or not was_withdrawn(self._spool)):
-            record = identity.new_record(self._pids[self._here.rank])
+            record = self._bare_record.copy()
             if not end.code:
                 record["notes"] = ["no step was recorded, because the spool could not be written. Check TMPDIR"]
-            write_json(trial.rank_record(self._here.rank), self._complete(record, end))
+            write_json(trial.rank_record(self._here.rank), self._at_end(record, end))
             ranks = [self._here.rank]
         if self._sampler:
-            self._sampler.save(trial)
+            self._streamer.finish_samples(trial, self._sampler)
         return ranks
 
-    def _complete(self, record: RankRecord, end: Ending) -> RankRecord:
-        """A rank's record, with what only the supervisor knows and without secrets."""
+    def _while_running(self, record: RankRecord) -> RankRecord:
+        return {**self._completed(without_spool_notes(record)), "supervisor": process_identity(os.getpid())}
+
+    def _at_end(self, record: RankRecord, end: Ending) -> RankRecord:
         if record["rank"] == self._here.rank:
             own = "parent_pid" not in record
             if end.code and (record["state"] == "running" or (own and record["state"] == "finished")):
@@ -159,10 +231,23 @@ class Keeper:
                 record["state"] = "finished"
         if end.signalled:
             record["signalled"] = True
+        if record["state"] in ("running", "failed") and _was_terminated(record, end):
+            record["terminated"] = True
+        return {**self._completed(record), "last_seen_ns": end.at_ns}
+
+    def _completed(self, record: RankRecord) -> RankRecord:
+        """A rank's record, with what only the supervisor knows and without secrets."""
         effective = record["effective"] | self._extra.get("effective", {})
         notes = self._claim.extra.get("notes", []) + record["notes"]
         whole = {**record, **self._extra, **self._claim.extra, "effective": effective, "notes": notes}
-        return self._redactor.record(whole)
+        return self._redactor.record(whole | {"started_ns": self._started_ns})
+
+
+def _was_terminated(record: RankRecord, end: Ending) -> bool:
+    """Whether SIGTERM came before the rank's error, which a script's handler may well have raised."""
+    at_ns = end.terminated_at_ns or (end.at_ns if end.code == -signal.SIGTERM else None)
+    failed_ns = record["error"].get("time_ns", end.at_ns) if "error" in record else end.at_ns
+    return at_ns is not None and at_ns <= failed_ns + _SIGNAL_LAG_NS
 
 
 def _signal_name(number: int) -> str:

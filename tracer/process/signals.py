@@ -7,6 +7,7 @@ do, and so reach the rank themselves. A second child, which no sender knows by i
 import os
 import signal
 import socket
+import time
 from contextlib import suppress
 from typing import NoReturn
 
@@ -21,6 +22,7 @@ class Relay:
     def __init__(self) -> None:
         """Make it before the rank is forked and before any thread starts. From then on signals wait for `wait_for`."""
         self.signalled = False
+        self.terminated_at_ns: int | None = None  # when the first SIGTERM came
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
         self._witness: socket.socket | None = None
@@ -43,13 +45,19 @@ class Relay:
         """Until the rank ends. Gives its exit code, or -N after signal N. Later signals stay blocked."""
         while pid not in (codes := reap.exited_children()):  # the rank's orphans come to this process too
             if (number := signal.sigwait(_AWAITED)) != signal.SIGCHLD:
-                self.signalled = True
+                self._note(number)
                 if not self._was_broadcast(number):
                     os.kill(pid, number)
-        self.signalled |= bool(signal.sigpending() & _AWAITED - {signal.SIGCHLD})
+        for number in signal.sigpending() & _AWAITED - {signal.SIGCHLD}:
+            self._note(number)
         if self._witness:
             self._witness.close()
         return codes[pid]
+
+    def _note(self, number: int) -> None:
+        self.signalled = True
+        if number == signal.SIGTERM and self.terminated_at_ns is None:
+            self.terminated_at_ns = time.time_ns()
 
     def _was_broadcast(self, number: int) -> bool:
         with suppress(OSError):

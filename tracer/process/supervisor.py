@@ -37,7 +37,7 @@ def supervise(program: Callable[[], NoReturn], spool: Path, keeper: Keeper) -> i
     if (records := read_records(spool)) and all(record["state"] == "stopped" for record in records):
         code = max(code, 0)  # we stopped it: gloo can abort or hang in a teardown right after a step
         reap.kill_descendants(inherited | _detached())  # the script had no chance to end its helpers
-    keeper.finish(Ending(code, ended_at, relay.signalled))
+    keeper.finish(Ending(code, ended_at, relay.signalled, relay.terminated_at_ns))
     return code
 
 

@@ -72,12 +72,12 @@ class StackLog:
             parts = {"samples": self.samples, "stacks": self._new_stacks, "functions": self._new_functions}
             entry: dict[str, Any] = {name: _taken(rows) for name, rows in parts.items()}
             entry |= {"validation": _taken(self.validation), "id": self._id}
-            with open(self.path, "ab", buffering=0) as file:  # one write, so that processes do not mix their lines
-                file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
             for _, source, _, module in entry["functions"]:
                 if source not in self._copied and not is_installed(source) and not module.startswith("stallscope."):
                     self._copied.add(source)
-                    self._copy(source)
+                    self._copy(source)  # first, since the samples are read while the job runs
+            with open(self.path, "ab", buffering=0) as file:  # one write, so that processes do not mix their lines
+                file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
 
     def _copy(self, source: str) -> None:
         """The file may be edited long before the job ends."""

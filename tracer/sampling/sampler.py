@@ -31,7 +31,7 @@ SHORTEST_INTERVAL_NS = 8_000_000  # the kernel checks a CPU timer only at its ti
 _QUIET_FACTOR = 4  # the watching thread looks this much less often while it finds nothing
 _ALERT_LOOKS = 200  # after it has found something
 _GIL_HELD_NS = 500_000  # a thread that waits for less was held up by no long stretch of Python
-_FLUSH_EVERY_LOOKS = 30
+_FLUSH_EVERY_NS = 500_000_000
 _OPERATORS = frozenset(
     code for name, code in dis.opmap.items() if name.startswith(("BINARY_", "COMPARE_", "UNARY_", "STORE_SUBSCR"))
 )
@@ -140,9 +140,9 @@ class Sampler:
         )
 
     def _watch(self) -> None:
-        jitter, alert, looks = random.Random(), _ALERT_LOOKS, 0
+        jitter, alert = random.Random(), _ALERT_LOOKS
         try:
-            looked_at = perf_counter_ns()
+            looked_at = flushed_at = perf_counter_ns()
             while self._on:
                 interval = self.interval_ns * (1 if alert > 0 or not self._timer.on else _QUIET_FACTOR)
                 pause = int(interval * (0.5 + jitter.random()))  # so that it cannot fall in step with the loop
@@ -151,8 +151,9 @@ class Sampler:
                 now = perf_counter_ns()
                 gil_wait = now - due if threads.sleeps() - sleeps > 1 else 0
                 found = self._look(now, _rounded(now - looked_at, interval), gil_wait)
-                alert, looks, looked_at = _ALERT_LOOKS if found else alert - 1, looks + 1, now
-                if looks % _FLUSH_EVERY_LOOKS == 0:
+                alert, looked_at = _ALERT_LOOKS if found else alert - 1, now
+                if now - flushed_at >= _FLUSH_EVERY_NS:
+                    flushed_at = now
                     self.flush()
         except Exception as error:
             self._fail(error)

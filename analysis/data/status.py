@@ -1,0 +1,78 @@
+"""How a traced job stands. No process sees the end of all its ranks, so that is read from their records."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from stallscope.schema.facts import RankError
+from stallscope.schema.records import PEER_GONE, Failure, RankRecord
+from stallscope.store.layout import TrialFolder
+from stallscope.store.liveness import is_running
+
+from ..wording import ranks_text
+
+Status = Literal["ok", "running", "failed"]
+
+
+class Outcome(NamedTuple):
+    status: Status
+    failure: Failure | None = None
+
+
+def outcome_of(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
+    failed = [record for record in records if record.get("state") == "failed"]
+    unended = [record for record in records if record.get("state") == "running"]
+    if own := [record for record in failed if not _was_terminated(record) and not _lost_peer(record)]:
+        return Outcome("failed", _crash(own))
+    if any(map(_was_terminated, failed + unended)) and not (unended and _only_some_are_gone(trial, unended)):
+        return Outcome("failed", _blameless("killed", "the job was ended by SIGTERM, as in a preemption"))
+    if not unended:
+        return Outcome("failed", _crash(failed)) if failed else Outcome("ok")
+    supervised = any("supervisor" in record for record in unended) or trial.live.is_dir()
+    if supervised and is_running(trial, unended):
+        return Outcome("failed", _crash(failed)) if failed else Outcome("running")
+    return Outcome("failed", _vanished(unended, whole_job=not failed) if supervised else _unfinished(unended[0]))
+
+
+def _only_some_are_gone(trial: TrialFolder, unended: list[RankRecord]) -> bool:
+    """A launcher ends the remaining ranks with SIGTERM after it has lost a node."""
+    return all("supervisor" in record for record in unended) and not is_running(trial, unended)
+
+
+def _error(record: RankRecord) -> RankError:
+    return record.get("error") or RankError(type="Error", message="no reason was recorded")
+
+
+def _was_terminated(record: RankRecord) -> bool:
+    return record.get("terminated", False) or _error(record)["message"].endswith("killed by SIGTERM")
+
+
+def _lost_peer(record: RankRecord) -> bool:
+    return bool(PEER_GONE.search(_error(record)["message"]))
+
+
+def _crash(failed: list[RankRecord]) -> Failure:
+    """That of the rank that failed first."""
+    first = min(failed, key=lambda record: _error(record).get("time_ns", float("inf")))
+    error = _error(first)
+    if error["type"] == "KeyboardInterrupt":
+        return _blameless("interrupted", "the job was ended by Ctrl-C")
+    message, tail = f"{error['type']}: {error['message']}", error.get("log_tail", "")
+    return Failure(kind="crash", rank=first["rank"], host=first.get("host"), message=message, log_tail=tail)
+
+
+def _vanished(unended: list[RankRecord], *, whole_job: bool) -> Failure:
+    who = "the job" if whole_job else ranks_text([record["rank"] for record in unended])
+    hosts = {record.get("host") for record in unended}
+    failure = _blameless("killed", f"{who} stopped writing without an end, as after SIGKILL or the loss of a node")
+    if not whole_job and len(hosts) == 1:
+        failure["host"] = hosts.pop()
+    return failure
+
+
+def _unfinished(record: RankRecord) -> Failure:
+    message = "it is still running, or was killed outright"
+    return Failure(kind="unfinished", rank=record["rank"], host=record.get("host"), message=message, log_tail="")
+
+
+def _blameless(kind: str, message: str) -> Failure:
+    return Failure(kind=kind, rank=None, host=None, message=message, log_tail="")
