@@ -15,6 +15,7 @@ from ..data.trial import Run, StoredTrial
 from ..findings import KINDS, by_weight
 from ..predict.model import StepModel
 from ..predict.scenario import Scenario
+from ..predict.sharded import model_of
 from . import words
 from .choice import Choice, choose, likely_gain_ms, unchecked
 from .conflicts import reconcile
@@ -51,7 +52,7 @@ class Adviser:
         usable = budget is not None and trial.status == "ok" and trial.run["source"] != "import"
         open_ones = [each for each in findings if usable and (_is_timed(each) or each.settings)]
         if budget and not all(self._is_known(config, each) for each in open_ones) and self._may_model(config):
-            model = StepModel(trial, budget.window(_MOST_STEPS), self._rank_steps)
+            model = model_of(trial, budget.window(_MOST_STEPS), self._rank_steps)
             for each, choice in zip(findings, choose(model, findings), strict=True):
                 self._known[config, each.kind] = _Known(each.at_stake_ms, _max_gain_ms(model, budget, each), choice)
         for finding in findings:

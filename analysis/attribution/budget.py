@@ -9,13 +9,16 @@ import pandas as pd
 from stallscope.schema.causes import CAUSE_OF_PART, CAUSES, parts_of
 
 from ..data.damage import note_gaps
+from ..data.layout import Layout
 from ..data.stacks import stack_samples
 from ..data.trial import Columns, StoredTrial, arrays
 from . import critical_path, profiled
 from .collectives import Matched, match
 from .grid import Grid, measured_grid
+from .mesh import MESH_COLUMNS, Mesh, attribute, is_mesh
 from .own_time import own_time_ms, queued_share
 from .side_work import without_side_work
+from .stages import Balance
 from .storage_check import without_false_storage
 
 
@@ -34,10 +37,25 @@ class Budget:
     charges: pd.DataFrame  # `attribution` in wide form, which is half its size: step, rank and a column for each part
     lengths: np.ndarray
     samples: pd.DataFrame | None = None  # the stacks table
+    mesh: Mesh | None = None  # where the waiting was followed across groups. It is the whole trial's, in a window too
 
     @property
     def step_ms(self) -> float:
         return float(self.lengths.mean())
+
+    @property
+    def samples_per_rank(self) -> float:
+        """In the mean step. Samples that several ranks train on together are shared among them. 0 if not measured."""
+        if "samples" not in self.recorded:
+            return 0.0
+        weights = self.mesh.layout.sample_weights if self.mesh else {}
+        counted = [weights.get(rank, 1) for rank in self.grid.ranks.tolist()]
+        return float((self.recorded["samples"].mean(axis=1) * counted).mean())
+
+    @property
+    def balance(self) -> Balance | None:
+        """Of a pipeline whose schedule was recorded."""
+        return self.mesh.stages.balance if self.mesh else None
 
     @property
     def attribution(self) -> pd.DataFrame:
@@ -87,7 +105,7 @@ class Budget:
         if self.last is None:
             return 0.0
         rows = self.collectives
-        on_path = rows.inseparable_ms[rows.rank == self.last[rows.step]]
+        on_path = rows.inseparable_ms[rows.rank == self.last[rows.step] if rows.on_path is None else rows.on_path]
         return min(float(on_path.sum(dtype=float)) / len(self.last), self.part_ms("comm_runq"))
 
     @cached_property
@@ -129,25 +147,35 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     steps = trial.measures("steps", without=["start_ns"])
     if "step_ns" not in steps or (grid := measured_grid(steps)) is None:
         return None
-    recorded, extents = grid.laid_out(steps), {"steps": _extent(steps, grid)}
+    stored, extents = grid.laid_out(steps), {"steps": _extent(steps, grid)}
     del steps
     samples = stack_samples(trial)
-    recorded = without_side_work(recorded, grid, samples)
+    recorded = without_side_work(stored, grid, samples)
     batches = without_false_storage(trial, trial.measures("batches"))
     own = own_time_ms(trial, grid, recorded, batches)
     if window := profiled.window_of(trial):
         profiled.correct_own_time(trial, window, grid, own)
-    collectives = trial.measures("collectives", without=["start_ns"])
+    collectives = trial.measures("collectives", without=MESH_COLUMNS)
     extents |= {"batches": _extent(batches, grid), "collectives": _extent(collectives, grid)}
-    matched = match(collectives, grid, queued_share(own, grid))
-    del collectives
+    layout, mesh = Layout(trial), None
+    if {"comm", "forward"} <= stored.keys() and stored["comm"].any() and is_mesh(layout, collectives):
+        del collectives
+        mesh, charges = attribute(layout, grid, stored, recorded, own)
+        matched = mesh.collectives
+    else:
+        matched = match(collectives, grid, queued_share(own, grid))
+        del collectives
     complete = note_gaps(trial, extents, grid.ranks, grid.steps, recorded)
 
     nothing = np.zeros(grid.shape, np.float32)
     comm, validation = recorded.get("comm", nothing), recorded.get("validation", nothing)
     total, positions = recorded["step"] + validation, np.arange(len(grid.steps))
     lengths = total.mean(axis=0, dtype=float)
-    if comm.any():
+    last: np.ndarray | None
+    if mesh:
+        last, lengths = mesh.last, mesh.step_ms
+        ranks = pd.array(grid.ranks[charges["rank"]], "Int32")
+    elif comm.any():
         last = critical_path.last_ranks(comm)
         optimizer = recorded.get("optimizer", nothing)
         charges = critical_path.charge(own, comm, total + np.roll(optimizer, 1, axis=1) - optimizer, last, matched)
@@ -168,7 +196,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     explained = np.bincount(step, sum(charged, np.zeros(len(step))))
     charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))
     charges["step"], charges["rank"] = grid.steps[step], ranks
-    return Budget(trial.id, grid, complete, recorded, own, arrays(batches), matched, last, charges, lengths, samples)
+    tables = recorded, own, arrays(batches), matched
+    return Budget(trial.id, grid, complete, *tables, last, charges, lengths, samples, mesh)
 
 
 def _extent(rows: pd.DataFrame, grid: Grid) -> np.ndarray:

@@ -27,8 +27,11 @@ class Matched:
     step: np.ndarray
     kind: np.ndarray  # into `kinds`
     kinds: np.ndarray
+    group: np.ndarray  # into `groups`
+    groups: np.ndarray
     group_size: np.ndarray
     payload_bytes: np.ndarray
+    wire_bytes: np.ndarray | None  # None in older runs and in imports
     exposed_ms: np.ndarray
     last_rank: np.ndarray
     waiting_ms: np.ndarray  # for `last_rank` to arrive
@@ -36,22 +39,32 @@ class Matched:
     inseparable_ms: np.ndarray  # of `starved_ms`: a slow link would look the same
     cpu_ms: np.ndarray  # of gloo's threads during the wait
     bounded: bool = False  # the collectives' whole lengths are known, and transfer cannot exceed the shortest
+    # Where the waiting was followed across groups:
+    on_path: np.ndarray | None = None
+    in_flight_ms: np.ndarray | None = None  # from when the transfer could begin to the end of the wait
 
     @property
     def transfer_ms(self) -> np.ndarray:
         return self.exposed_ms - self.waiting_ms - self.starved_ms
 
+    def among(self, kept: np.ndarray) -> "Matched":
+        shared = ("kinds", "groups", "bounded")
+        rows = {name: each[kept] for name, each in vars(self).items() if name not in shared and each is not None}
+        return replace(self, **rows)
+
     def within(self, steps: slice) -> "Matched":
         """The entries of a stretch of steps, which are numbered from its start."""
-        kept = (self.step >= steps.start) & (self.step < steps.stop)
-        rows = {name: values[kept] for name, values in vars(self).items() if name not in ("kinds", "bounded")}
-        return replace(self, **rows | {"step": rows["step"] - steps.start})
+        rows = self.among((self.step >= steps.start) & (self.step < steps.stop))
+        return replace(rows, step=rows.step - steps.start)
 
 
-def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
+def match(
+    collectives: pd.DataFrame, grid: Grid, queued: np.ndarray, waits: tuple[np.ndarray, np.ndarray] | None = None
+) -> Matched:
     """Split each row of the collectives table into waiting, starvation and transfer.
 
-    `queued` is, for each rank and step, the share of its runnable time that the rank waited for a core.
+    `queued` is, for each rank and step, the share of its runnable time that the rank waited for a core. `waits`, where
+    they are known already, are the row that each row waited for, and for how long.
     """
     cells = grid.cells(collectives)
     inside = cells >= 0
@@ -67,17 +80,11 @@ def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
 
     exposed, size, payload = ms("exposed_ns"), column("group_size"), column("payload_bytes")
     which = pd.factorize(column("seq") * len(groups.categories) + groups.codes[inside])[0]
-    one_sided = kinds.categories.isin(ONE_SIDED)[kind]
-    last = row_with_least(exposed, which)
-    if "lead_ns" in collectives and one_sided.any():
-        last = np.where(one_sided, row_with_least(-ms("lead_ns"), which), last)
-    waiting = np.maximum(exposed - exposed[last], 0)
-    if "lead_ns" in collectives:  # a rank is late only by its own work: the rest is how unevenly the last one ended
-        lead = ms("lead_ns")
-        waiting = np.clip(lead[last] - lead, 0, waiting)
-    if bounded := "duration_ns" in collectives:
-        duration = ms("duration_ns")
-        waiting = np.maximum(waiting, (exposed - duration[row_with_least(duration, which)]) * ~one_sided)
+    if waits is None:
+        known = {name: ms(f"{name}_ns") for name in ("lead", "duration") if f"{name}_ns" in collectives}
+        waits = _waits(exposed, which, kinds.categories.isin(ONE_SIDED)[kind], **known)
+        del known
+    last, waiting = waits
 
     cpu = ms("cpu_ns")
     starved = inseparable = np.zeros(len(rank), np.float32)
@@ -91,10 +98,29 @@ def match(collectives: pd.DataFrame, grid: Grid, queued: np.ndarray) -> Matched:
         least, most = (bound[of_row] for bound in _time_on_the_link(shortest, float(queued.mean(axis=1).max())))
         starved = np.clip(exposed - waiting - least, 0, runq)
         inseparable = starved - np.clip(exposed - waiting - most, 0, runq)
+    names = kind, np.array(kinds.categories, str), groups.codes[inside], np.array(groups.categories, str)
+    sizes = size, payload, column("wire_bytes") if "wire_bytes" in collectives else None
     times = waiting, starved, inseparable, cpu
-    return Matched(
-        rank, step, kind, np.array(kinds.categories, str), size, payload, exposed, rank[last], *times, bounded
-    )
+    return Matched(rank, step, *names, *sizes, exposed, rank[last], *times, "duration_ns" in collectives)
+
+
+def _waits(
+    exposed: np.ndarray,
+    which: np.ndarray,
+    one_sided: np.ndarray,
+    lead: np.ndarray | None = None,
+    duration: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rank with the shortest exposure came last, and what the others' exceeds it by is waiting."""
+    last = row_with_least(exposed, which)
+    if lead is not None and one_sided.any():
+        last = np.where(one_sided, row_with_least(-lead, which), last)
+    waiting = np.maximum(exposed - exposed[last], 0)
+    if lead is not None:  # a rank is late only by its own work: the rest is how unevenly the last one ended
+        waiting = np.clip(lead[last] - lead, 0, waiting)
+    if duration is not None:
+        waiting = np.maximum(waiting, (exposed - duration[row_with_least(duration, which)]) * ~one_sided)
+    return last, waiting
 
 
 def _time_on_the_link(shortest: pd.DataFrame, queued: float) -> tuple[np.ndarray, np.ndarray]:

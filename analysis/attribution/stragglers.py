@@ -26,23 +26,60 @@ class Lateness:
     slow_ms: float = 0  # to those slow ranks
     inputs_ms: float = 0  # to inputs of different sizes
     turns_ms: float = 0  # to ranks that are late in turns, beyond noise
+    stages_ms: float = 0  # to a pipeline's unequal stages
     one_off_ms: float = 0
     jitter_ms: float = 0
 
     @property
     def real_ms(self) -> float:
-        return self.slow_ms + self.inputs_ms + self.turns_ms
+        return self.slow_ms + self.inputs_ms + self.turns_ms + self.stages_ms
+
+    def heavy_stage(self, budget: Budget) -> int | None:
+        """The pipeline's heaviest stage, if that is most of the matter."""
+        return budget.balance.heavy_stage if budget.balance and 2 * self.stages_ms > self.real_ms else None
 
     def culprit(self, trial: StoredTrial, budget: Budget) -> Culprit:
+        if budget.balance and (stage := self.heavy_stage(budget)) is not None:
+            slowest = max(budget.balance.ranks_of(stage), key=budget.own_ms("compute").__getitem__)
+            return Culprit(int(budget.grid.ranks[slowest]))
         lead_ms = self.own_lead_ms + self.input_lead_ms
         return culprit_among(lead_ms, self.real_ms, budget.grid.ranks.tolist(), hosts_of(trial, budget))
 
 
 def lateness(trial: StoredTrial, budget: Budget) -> Lateness:
+    cost = budget.part_ms("straggler")
+    if budget.balance and cost > 0:
+        return _of_pipeline(trial, budget, cost)
+    return _among_equals(trial, budget, cost, budget.own.get("compute", np.zeros(budget.grid.shape)))
+
+
+def _of_pipeline(trial: StoredTrial, budget: Budget, cost: float) -> Lateness:
+    """The schedule has shown what a heavy stage and a slow rank cost. The rest differs from pass to pass."""
+    balance = budget.balance
+    assert budget.mesh and balance
+    slow, machine = balance.slow_rank, MachineNoise(trial, budget)
+    slow_ms = 0 if slow is None or machine.explains_lead(slow, balance.slow_lead_ms) else balance.slow_ms
+    share = min(1, cost / max(slow_ms + balance.heavy_ms, 1e-9))
+    found = Lateness(*np.zeros((2, len(budget.grid.ranks))), share * slow_ms, stages_ms=share * balance.heavy_ms)
+    if slow is not None:
+        found.own_lead_ms[slow] = found.slow_ms
+    rest, times = max(0, cost - found.real_ms), budget.mesh.stages.compute_ms
+    if balance.uneven_passes:
+        found.turns_ms = rest
+    elif len(set(balance.stages_of)) < len(times):
+        varying = _among_equals(trial, budget, rest, times - times.mean(axis=1, keepdims=True) + times.mean())
+        found.turns_ms, found.one_off_ms = varying.inputs_ms + varying.turns_ms, varying.one_off_ms
+        found.slow_ms += varying.slow_ms
+        found.own_lead_ms += varying.own_lead_ms
+    found.jitter_ms = max(0, cost - found.real_ms - found.one_off_ms)
+    return found
+
+
+def _among_equals(trial: StoredTrial, budget: Budget, cost: float, times: np.ndarray) -> Lateness:
     """Each explanation takes its part out of the ranks' times, and the next one sees what is left."""
-    cost, least = budget.part_ms("straggler"), LEAST_LEAD * budget.step_ms
+    least = LEAST_LEAD * budget.step_ms
     found = Lateness(np.zeros(len(budget.grid.ranks)), np.zeros(len(budget.grid.ranks)), jitter_ms=cost)
-    if cost <= 0 or len(budget.grid.ranks) < 2 or not (whole := _waited_ms(times := budget.own["compute"])):
+    if cost <= 0 or len(budget.grid.ranks) < 2 or not (whole := _waited_ms(times)):
         return found
     scale, machine = cost / whole, MachineNoise(trial, budget)  # with several collectives, waits exceed the totals' gap
 

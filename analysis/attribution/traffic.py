@@ -1,46 +1,124 @@
-"""What a step sends, and the bus bandwidth that it achieves."""
+"""What a step sends, and the bus bandwidth that it achieves, by process group and by kind of collective."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from stallscope.schema.report import CollectiveTraffic, Traffic
+from stallscope.schema.report import CollectiveTraffic, GroupTraffic, Traffic
 
+from ..data.layout import Layout
 from ..data.trial import StoredTrial
 from .budget import Budget
+from .collectives import Matched
 
 # Bytes that each rank's link carries per byte of payload, in units of (n - 1) / n.
 _BUS_FACTOR = {"gradients": 2, "all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+SEEN_TO_END = 0.1  # of its time in flight. A shorter wait may have begun after the transfer had ended
 
 
 def traffic(trial: StoredTrial, budget: Budget) -> Traffic | None:
-    """Per step and rank, along the critical path. None where there were no collectives."""
-    rows, steps = budget.collectives, len(budget.lengths)
-    if budget.last is None or not len(rows.rank):
+    """Per step and rank, with the transfer that lies on the critical path. None where there were no collectives."""
+    if budget.last is None or not len(budget.collectives.rank):
         return None
-    on_path = rows.rank == budget.last[rows.step]
-    transfer_ms = rows.transfer_ms
-    kinds = {}
-    for code in np.unique(rows.kind[on_path]):
-        chosen, kind = on_path & (rows.kind == code), str(rows.kinds[code])
-        size = np.maximum(rows.group_size[chosen], 1)
-        factor = _BUS_FACTOR[kind] * (size - 1) / size if kind in _BUS_FACTOR else 1
-        kinds[kind] = CollectiveTraffic(
-            count=float(chosen.sum() / steps),
-            payload_bytes=float(rows.payload_bytes[chosen].sum() / steps),
-            bus_bytes=float((rows.payload_bytes[chosen] * factor).sum() / steps),
-            transfer_ms=float(transfer_ms[chosen].sum() / steps),
-        )
-    if not kinds:
+    tally = _Tally(trial, budget, Layout(trial) if budget.mesh is None else budget.mesh.layout)
+    if not (kinds := tally.by_kind(np.arange(len(tally.rows.rank)))):
         return None
-    heaviest = max(kinds, key=lambda kind: kinds[kind].bus_bytes)
     return Traffic(
         backend=next((record.get("backend") for record in trial.ranks.values()), None),
-        collectives_per_step=sum(kind.count for kind in kinds.values()),
-        payload_bytes_per_step=sum(kind.payload_bytes for kind in kinds.values()),
+        collectives_per_step=sum(kind.count for kind in _sent(kinds)),
+        payload_bytes_per_step=sum(kind.payload_bytes for kind in _sent(kinds)),
         exposed_ms=float(budget.recorded["comm"].mean()),
         transfer_ms=budget.part_ms("transfer") if budget.complete else None,
-        bus_bits_per_s=_bus_bits_per_s(trial, budget, heaviest, kinds[heaviest]) if budget.complete else None,
+        bus_bits_per_s=_of_heaviest(kinds),
         kinds=kinds,
+        groups=tally.by_group(),
     )
+
+
+def _sent(kinds: dict[str, CollectiveTraffic]) -> list[CollectiveTraffic]:
+    """Where both ends of the messages are counted, the receiving one is left out."""
+    return [totals for kind, totals in kinds.items() if kind != "recv" or "send" not in kinds]
+
+
+def _of_heaviest(kinds: dict[str, CollectiveTraffic]) -> float | None:
+    timed = [totals for kind, totals in kinds.items() if kind != "send" or "recv" not in kinds]
+    return max(timed, key=lambda totals: totals.bus_bytes).bus_bits_per_s
+
+
+@dataclass(frozen=True)
+class _Tally:
+    trial: StoredTrial
+    budget: Budget
+    layout: Layout
+
+    @cached_property
+    def rows(self) -> Matched:
+        """Where all ranks meet in each collective, the last rank's rows stand for everyone's."""
+        rows, last = self.budget.collectives, self.budget.last
+        assert last is not None
+        return rows if rows.on_path is not None else rows.among(rows.rank == last[rows.step])
+
+    @cached_property
+    def transfer_ms(self) -> np.ndarray:
+        return self.rows.transfer_ms
+
+    def by_group(self) -> dict[str, GroupTraffic]:
+        rows, layout, steps = self.rows, self.layout, len(self.budget.lengths)
+        labels, label_of_group = np.unique([layout.label(name) for name in rows.groups], return_inverse=True)
+        label_of_row, found = label_of_group[rows.group], {}
+        for code in np.unique(label_of_row):
+            chosen = np.flatnonzero(label_of_row == code)
+            groups = [group for name in rows.groups[label_of_group == code] if (group := layout.group_of(name))]
+            kinds = self.by_kind(chosen)
+            found[str(labels[code])] = GroupTraffic(
+                role=next((group["role"] for group in groups if group.get("role")), None),
+                ranks=max((len(group["ranks"]) for group in groups), default=int(rows.group_size[chosen].max())),
+                nodes=max((len(layout.hosts_of(group)) for group in groups), default=0) or None,
+                count=sum(kind.count for kind in _sent(kinds)),
+                bus_bytes=sum(kind.bus_bytes for kind in _sent(kinds)),
+                transfer_ms=sum(kind.transfer_ms for kind in kinds.values()),
+                waiting_ms=float(rows.waiting_ms[chosen].sum(dtype=float)) / steps / self._ranks(chosen),
+                bus_bits_per_s=_of_heaviest(kinds),
+                kinds=kinds,
+            )
+        return found
+
+    def by_kind(self, among: np.ndarray) -> dict[str, CollectiveTraffic]:
+        rows, steps, found = self.rows, len(self.budget.lengths), {}
+        rank_steps, codes = steps * self._ranks(among), rows.kind[among]
+        for code in np.unique(codes):
+            chosen, kind = among[codes == code], str(rows.kinds[code])
+            on_path = chosen if rows.on_path is None else chosen[rows.on_path[chosen]]
+            sent = self._bus_bytes(kind, chosen)
+            found[kind] = totals = CollectiveTraffic(
+                count=len(chosen) / rank_steps,
+                payload_bytes=float(rows.payload_bytes[chosen].sum() / rank_steps),
+                bus_bytes=float(sent.sum() / rank_steps),
+                transfer_ms=float(self.transfer_ms[on_path].sum(dtype=float) / steps),
+            )
+            if self.budget.complete and rows.in_flight_ms is not None and kind != "gradients":
+                totals.bus_bits_per_s = self._in_flight_bits_per_s(chosen, sent) if kind != "send" else None
+            elif self.budget.complete:
+                totals.bus_bits_per_s = _bus_bits_per_s(self.trial, self.budget, kind, totals)
+        return found
+
+    def _ranks(self, chosen: np.ndarray) -> int:
+        return 1 if self.rows.on_path is None else int(np.count_nonzero(np.bincount(self.rows.rank[chosen])))
+
+    def _bus_bytes(self, kind: str, chosen: np.ndarray) -> np.ndarray:
+        rows = self.rows
+        if rows.wire_bytes is not None:
+            return rows.wire_bytes[chosen]
+        size = np.maximum(rows.group_size[chosen], 1)
+        return rows.payload_bytes[chosen] * (_BUS_FACTOR[kind] * (size - 1) / size if kind in _BUS_FACTOR else 1)
+
+    def _in_flight_bits_per_s(self, chosen: np.ndarray, sent: np.ndarray) -> float | None:
+        """From when all ranks had launched it to its end, over the collectives that a rank was seen to wait out."""
+        assert self.rows.in_flight_ms is not None
+        in_flight = self.rows.in_flight_ms[chosen]
+        seen = (in_flight > 0) & (self.transfer_ms[chosen] >= SEEN_TO_END * in_flight)
+        return float(8e3 * sent[seen].sum() / in_flight[seen].sum(dtype=float)) if sent[seen].any() else None
 
 
 def _bus_bits_per_s(trial: StoredTrial, budget: Budget, kind: str, totals: CollectiveTraffic) -> float | None:

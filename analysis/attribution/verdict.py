@@ -27,9 +27,15 @@ def cannot_tell(reason: str) -> Verdict:
 
 
 def leading_cause(causes_ms: Mapping[str, float | None], step_ms: float) -> str:
-    """The largest stall, if it takes VERDICT_SHARE of the step, and otherwise `compute`."""
-    stall, lost = _largest_stall(causes_ms)
-    return stall if lost >= VERDICT_SHARE * step_ms else "compute"
+    """The largest stall, if it takes VERDICT_SHARE of the step, and otherwise `compute`.
+
+    Every pipeline has a bubble, so it leads only if no other stall takes that share of the rest of the step.
+    """
+    bubble = causes_ms.get("pipeline_bubble") or 0
+    stall, lost = _largest_stall({**causes_ms, "pipeline_bubble": None})
+    if lost >= VERDICT_SHARE * (step_ms - bubble):
+        return stall
+    return "pipeline_bubble" if bubble >= VERDICT_SHARE * step_ms else "compute"
 
 
 def without_jitter(causes_ms: Mapping[str, float | None], jitter_ms: float) -> dict[str, float | None]:
@@ -43,7 +49,12 @@ def _largest_stall(causes_ms: Mapping[str, float | None]) -> tuple[str, float]:
 
 
 def stated(
-    cause: str, causes_ms: Mapping[str, float | None], step_ms: float, culprit: Culprit, jitter_ms: float = 0
+    cause: str,
+    causes_ms: Mapping[str, float | None],
+    step_ms: float,
+    culprit: Culprit,
+    jitter_ms: float = 0,
+    stage: int | None = None,
 ) -> Verdict:
     """The verdict that names a cause, with its sentence."""
     causes_ms = without_jitter(causes_ms, jitter_ms)
@@ -53,6 +64,8 @@ def stated(
         summary = f"Compute-bound: the model takes {spent / step_ms:.0%} of the {wording.ms(step_ms)} step."
         stall, lost = _largest_stall(causes_ms)
         summary += f" The largest stall is {MEANING[stall]}, at {lost / step_ms:.0%}." * (lost >= step_ms / 100)
+    elif stage is not None:
+        summary = f"{amount} goes to waiting for stage {stage}, which has more work than the pipeline's other stages."
     elif culprit.rank is not None:
         where = f"rank {culprit.rank}" + (f" on {culprit.host}" if culprit.host else "")
         summary = f"{amount} goes to {MEANING[cause]}. The others wait for {where}."
@@ -60,7 +73,7 @@ def stated(
         summary = f"{amount} goes to {MEANING[cause]}" + (f", on {culprit.host}." if culprit.host else ".")
     if jitter_ms:
         summary += f" Jitter between the ranks takes {jitter_ms / step_ms:.0%}."
-    return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary)
+    return Verdict(cause=cause, rank=culprit.rank, host=culprit.host, summary=summary, stage=stage)
 
 
 def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
@@ -99,7 +112,9 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
             f"the trial was too short to show a slow loader: its workers sustain a step of "
             f"{wording.ms(short.sustained_ms)}, and batches queued earlier let it run at {wording.ms(budget.step_ms)}"
         )
-    verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit_of(trial, budget, *parts_of(cause)), jitter_ms)
+    stage = late.heavy_stage(budget) if late and cause == "straggler" else None
+    culprit = culprit_of(trial, budget, *parts_of(cause))
+    verdict = stated(cause, budget.causes_ms, budget.step_ms, culprit, jitter_ms, stage)
     verdict.summary += "".join(_caveats(trial, budget, cause))
     return verdict
 
@@ -125,13 +140,15 @@ def _caveats(trial: StoredTrial, budget: Budget, cause: str) -> Iterator[str]:
 
 
 def _reason_to_doubt(trial: StoredTrial, budget: Budget | None) -> str | None:
-    if trial.status != "ok":
+    if not trial.usable:
         return "the trial failed"
     if blind := next((note for record in trial.ranks.values() for note in record.get("unsupported", [])), None):
         return blind.rstrip(".")
     if trial.run["source"] == "import":
         return None if budget else "the trace has neither step markers nor optimizer steps"
     if budget is None:
+        if trial.status != "ok":
+            return "the job has not finished a step after warm-up"
         if any(record.get("startup_ns", {}).get("warmup") for record in trial.ranks.values()):
             return "no step after warm-up was recorded: run more steps, or lower --warmup"
         return "no training step was recognised: if the loop has no torch optimizer, call stallscope.step() after each"
@@ -142,7 +159,7 @@ def _reason_to_doubt(trial: StoredTrial, budget: Budget | None) -> str | None:
 
 def culprit_of(trial: StoredTrial, budget: Budget, *parts: str) -> Culprit:
     """The rank, or else the host, that alone has the problem."""
-    if "compute" in parts:
+    if "compute" in parts or "pipeline_bubble" in parts:
         return NOBODY
     if "straggler" in parts:
         return lateness(trial, budget).culprit(trial, budget)

@@ -12,7 +12,8 @@ MOST = 2**20  # of anything that the analysis lists one by one
 _COUNTS = {"rank", "repeat", "num_workers", "prefetch_factor", "workers", "logical_cores", "physical_cores"}
 _POSITIVE_COUNTS = {"ranks", "world_size", "group_size", "threads"}
 _POSITIVE = {"bytes_per_s", "quota"}
-_UNBOUNDED = {"settings", "value", "plan", "first_sampler_epoch", "pid", "startup_ns", "gpu"}  # may be negative
+# These may be negative. A group has rank 0 among its `ranks`, and may have thousands.
+_UNBOUNDED = {"settings", "value", "plan", "first_sampler_epoch", "pid", "startup_ns", "gpu", "groups"}
 
 
 def checked(stored: Mapping[str, Any], shape: type[Record]) -> tuple[Record, list[str]]:

@@ -2,7 +2,7 @@
 
 from stallscope.schema.report import Finding
 
-from . import cpu, gil, gpu_setup, gpu_steps, host, inputs, loader_pace, memory, network, setup, stragglers
+from . import cpu, gil, gpu_setup, gpu_steps, host, inputs, loader_pace, memory, network, parallel, setup, stragglers
 from .finding import Evidence
 from .kinds import KINDS
 
@@ -14,6 +14,7 @@ _TIMED_RULES = (
     cpu.find,
     network.find,
     stragglers.find,
+    parallel.find,
     host.find,
     gil.find,
     gpu_steps.find,

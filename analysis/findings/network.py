@@ -7,6 +7,7 @@ import numpy as np
 from stallscope.schema.report import CollectiveTraffic, Finding, Traffic
 
 from .. import wording
+from . import parallel
 from .finding import SMALL_SLOWDOWN, TimedEvidence, finding
 
 _SMALL_BYTES = 64 * 1024
@@ -23,8 +24,8 @@ def _transfer(evidence: TimedEvidence, traffic: Traffic) -> Iterator[Finding]:
     kinds = traffic.kinds.values()
     all_ms = sum(kind.transfer_ms for kind in kinds) or 1
     small = [kind for kind in kinds if kind.payload_bytes < _SMALL_BYTES * kind.count]
-    found = []
-    if (count := sum(kind.count for kind in small)) >= _MANY:
+    found = [(each, spent / all_ms) for each, spent in parallel.of_transfer(evidence, traffic)]
+    if (count := sum(kind.count for kind in small)) >= _MANY and not found:
         found.append((_small(evidence, count, small), sum(kind.transfer_ms for kind in small) / all_ms))
     if (times := _reductions_per_step(evidence, traffic)) >= 1.5:
         found.append((_repeated(times), traffic.kinds["gradients"].transfer_ms * (1 - 1 / times) / all_ms))
@@ -75,6 +76,11 @@ def _slow_link(evidence: TimedEvidence, traffic: Traffic) -> Finding:
         busiest = {}
     bus = traffic.bus_bits_per_s
     summary = f"Collectives carry {wording.size(traffic.payload_bytes_per_step)} a step"
+    if len(traffic.groups) > 1:
+        label, group = max(traffic.groups.items(), key=lambda item: item[1].transfer_ms)
+        bus = group.bus_bits_per_s
+        summary += f". The slowest are in the group {label}: {wording.ms(group.transfer_ms)} for "
+        summary += wording.size(group.bus_bytes)
     summary += f", at a bus bandwidth of {wording.rate(bus)}" if bus else ""
     summary += f", over {traffic.backend}" if traffic.backend else ""
     summary += f" ({', '.join(transports)})" if transports else ""

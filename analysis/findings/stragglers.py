@@ -26,7 +26,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         (_uneven_work, late.inputs_ms + late.turns_ms, late.input_lead_ms),
         (_jitter, late.jitter_ms, np.zeros(0)),
     )
-    for rule, stake_ms, lead_ms in stakes:
+    for rule, stake_ms, lead_ms in stakes[-1:] if budget.balance else stakes:  # parallel.py words a pipeline's
         if stake_ms >= NOTABLE_LEAD * budget.step_ms:
             found = rule(evidence, late)
             found.cause, found.at_stake_ms = "straggler", stake_ms

@@ -22,6 +22,7 @@ from ..data.trial import Run, StoredTrial, load_run
 from . import question
 from .model import MOST_REPLAY_ERROR, StepModel
 from .scenario import OPTIMISTIC, PESSIMISTIC, Scenario
+from .sharded import model_of
 
 _MOST_REPEATS = 3  # that are replayed
 _DRIFT = 0.05  # of a machine between two runs, where there are no repeats to show it
@@ -45,9 +46,10 @@ def predict_run(
     run = load_run(Path(path))
     config, repeats = _repeats(run, config)
     middle = max(0, (len(repeats) - _MOST_REPEATS) // 2)
-    models = [StepModel(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
+    models = [model_of(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
     trusted = [model for model in models if not model.doubt] or models
-    question.check_evidence(trusted[0], scenario.settings, causes)
+    if not trusted[0].declines(scenario.settings):
+        question.check_evidence(trusted[0], scenario.settings, causes)
     return _answer(config, causes, trusted, scenario, [budget.step_ms for _, budget in repeats])
 
 
@@ -73,7 +75,9 @@ def _answer(
     """`models` are of repeats of one config, and `recorded` are the steps of all its repeats."""
     model, recorded_ms = models[len(models) // 2], fmean(recorded)
     error = fmean(each.replay_error for each in models)
-    beyond = list(question.extrapolations(model, scenario.settings))
+    declined = model.declines(scenario.settings)
+    beyond = [] if declined else list(question.extrapolations(model, scenario.settings))
+    declined = model.doubt or declined
     found = Prediction(
         format=FORMAT,
         config=config,
@@ -82,13 +86,13 @@ def _answer(
         recorded_ms=recorded_ms,
         recorded_samples_per_s=_samples_per_s(model, model.link.ranks, recorded_ms),
         replay=ReplayCheck(recorded_ms * (1 + error), error, MOST_REPLAY_ERROR),
-        declined=model.doubt,
+        declined=declined,
         extrapolated=bool(beyond),
         extrapolation=beyond,
-        notes=[] if model.doubt else list(question.remarks(model, scenario.settings)),
+        notes=[] if declined else list(question.remarks(model, scenario.settings)),
     )
-    if model.doubt:
-        found.summary = f"No prediction, because {model.doubt}."
+    if declined:
+        found.summary = f"No prediction, because {declined}."
         return found
     likely = [each.step_ms(scenario) for each in models]
     step_ms = fmean(likely) + (recorded_ms - fmean(each.recorded_ms for each in models)) * min(
@@ -113,8 +117,8 @@ def _answer(
 
 
 def _samples_per_s(model: StepModel, ranks: int, step_ms: float) -> float | None:
-    samples = model.recording.budget.recorded.get("samples")
-    return float(samples.mean()) * ranks / step_ms * 1000 if samples is not None and samples.any() and step_ms else None
+    samples = model.recording.budget.samples_per_rank
+    return samples * ranks / step_ms * 1000 if samples and step_ms else None
 
 
 def _interval(

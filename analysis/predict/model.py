@@ -74,6 +74,10 @@ class StepModel:
             return f"the replay misses the recorded step by {self.replay_error:+.0%}: the model lacks part of this job"
         return None
 
+    def declines(self, settings: Settings) -> str | None:
+        """Why the model of this parallel style does not answer for these settings."""
+        return None
+
     def shape(self, settings: Settings) -> tuple[int, int] | None:
         """Nodes and ranks on each, or None where that is as recorded."""
         hosts = self.recording.hosts

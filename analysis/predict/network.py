@@ -13,7 +13,7 @@ from .link import Link, hops, ring
 from .replay import StepTraffic, Transfer
 from .scenario import Assumptions, Scenario
 
-_ETHERNET_PAYLOAD = 1448 / 1514  # of a frame, for TCP with timestamps at an MTU of 1500
+ETHERNET_PAYLOAD = 1448 / 1514  # of a frame, for TCP with timestamps at an MTU of 1500
 _MOST_BUCKETS = 6  # more are simulated in groups
 
 
@@ -87,7 +87,7 @@ def _pace(link: Link, settings: Settings, across_hosts: bool) -> float:
     if "network.bandwidth" not in settings:
         return link.ms_per_byte
     bits_per_s = parse_bandwidth(settings["network.bandwidth"])
-    asked = 8000 / bits_per_s / (_ETHERNET_PAYLOAD if across_hosts else 1) if bits_per_s else 0
+    asked = 8000 / bits_per_s / (ETHERNET_PAYLOAD if across_hosts else 1) if bits_per_s else 0
     if not link.link_bound:
         return max(asked, link.ms_per_byte)
     if not link.cap_bits_per_s or not bits_per_s:

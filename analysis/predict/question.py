@@ -50,6 +50,8 @@ def check_evidence(model: StepModel, settings: Settings, without: Sequence[str])
 
 def lacking(model: StepModel, settings: Settings, key: str) -> str | None:
     """Why the run cannot answer for this one of the settings."""
+    if reason := model.declines({key: settings[key]}):
+        return reason
     recording = model.recording
     imported = recording.trial.run["source"] == "import"
     if key == "loader.data" and settings[key] == "synthetic":
@@ -153,6 +155,8 @@ def remarks(model: StepModel, settings: Settings) -> Iterator[str]:
             "This run holds no calibration, so the costs that it did not show are defaults, and the interval is wider. "
             "Run `stallscope doctor` once on its nodes, and record it again."
         )
+    if recording.budget.mesh and recording.workers:
+        yield "The loader is not modelled in a sharded job: it is taken to keep up with a shorter step."
     if recording.on_gpu and recording.host_work_ms is None and recording.trial.run["source"] != "import":
         yield "The run did not record the host's own work, which may keep the step from becoming this short."
     if settings.get("loader.num_workers", recording.workers) and not recording.mean("epochs"):

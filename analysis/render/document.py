@@ -38,6 +38,7 @@ def of_report(report: Report, brief: bool = True) -> Document:
     sections = lessons + steps if len(configs) > budgets.MANY else steps + lessons  # long tables would bury them
     sections += [
         Section("ranks", "Ranks and steps"),
+        Section("groups", "Process groups", resources.groups(ordered, brief)),
         Section("gpu", "GPU", resources.gpus(ordered, brief)),
         Section("profile", "Profiled steps", resources.profiled(ordered)),
         Section("startup", "Start-up", starting),

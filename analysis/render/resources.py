@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from stallscope.schema.facts import Machine
 from stallscope.schema.gpu_report import Calls, GpuSummary
-from stallscope.schema.report import ConfigReport, Memory, TrialReport
+from stallscope.schema.report import ConfigReport, Memory, Traffic, TrialReport
 
 from .. import wording
 from . import figures
@@ -62,6 +62,39 @@ def traffic(configs: Sequence[ConfigReport]) -> list[Block]:
         "Per step and rank. Time in collectives that is not transfer is charged to what made a rank late.", "faint"
     )
     return [Table(heads, "llrrrrr", rows), key] if rows else []
+
+
+def groups(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
+    """For jobs that are more than plain data parallelism. A brief report has the first few."""
+    rows: list[list[Cell]] = []
+    sharded = [(c, c.network.groups) for c in configs if c.network and _is_sharded(c.network)]
+    for config, found in sharded[: FEW if brief else None]:
+        for label, group in found.items():
+            where = f"{group.ranks:.0f}" + (f" on {wording.counted(group.nodes, 'node')}" if group.nodes else "")
+            waiting = figures.number(group.waiting_ms, config.step_ms)
+            for kind, totals in group.kinds.items():
+                first = kind == next(iter(group.kinds))
+                rows.append(
+                    [
+                        *([config.id] if len(configs) > 1 else []),
+                        *((label, where, waiting) if first else ("", "", "")),
+                        kind,
+                        f"{totals.count:.3g}",
+                        figures.size(totals.bus_bytes or None),
+                        figures.number(totals.transfer_ms, config.step_ms),
+                        wording.rate(totals.bus_bits_per_s) if totals.bus_bits_per_s else NOT_MEASURED,
+                    ]
+                )
+    heads: list[str | Text] = ["group", "ranks", "waiting ms", "kind", "count", "bytes", "transfer ms", "bus bandwidth"]
+    key = Text(
+        "Per step and rank. Transfer is what the step lost to it. Waiting is charged to what made a rank late.", "faint"
+    )
+    table = Table(["id", *heads], "lllrlrrrr", rows) if len(configs) > 1 else Table(heads, "llrlrrrr", rows)
+    return [table, key] if rows else []
+
+
+def _is_sharded(network: Traffic) -> bool:
+    return len(network.groups) > 1 or any(group.role not in (None, "replicate") for group in network.groups.values())
 
 
 def gpus(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:

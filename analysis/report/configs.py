@@ -96,7 +96,10 @@ def _verdict(budget_ms: Times, step_ms: float, trials: Sequence[TrialReport]) ->
         named = ", ".join(verdict.cause or "none" for verdict in verdicts)
         return cannot_tell(f"the repeats disagree ({named}): add repeats, on a quieter machine if you can")
     culprit, votes = Counter(Culprit(verdict.rank, verdict.host) for verdict in agreeing).most_common(1)[0]
-    verdict = stated(cause, budget_ms, step_ms, culprit if 2 * votes > len(verdicts) else NOBODY, jitter_ms)
+    stage, stage_votes = Counter(verdict.stage for verdict in agreeing).most_common(1)[0]
+    stage = stage if 2 * stage_votes > len(verdicts) else None
+    culprit = culprit if 2 * votes > len(verdicts) or stage is not None else NOBODY
+    verdict = stated(cause, budget_ms, step_ms, culprit, jitter_ms, stage)
     verdict.summary += "".join(each for each in CAVEATS if any(each in one.summary for one in agreeing))
     return verdict
 

@@ -61,8 +61,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
 
 def _pace(trial: StoredTrial, budget: Budget) -> Pace:
     recorded = budget.recorded
-    of_rank = float(recorded["samples"].mean()) if "samples" in recorded else 0
-    samples = of_rank * trial.world_size or None
+    samples = budget.samples_per_rank * trial.world_size or None
     return Pace(
         step_ms=budget.step_ms,
         step_median_ms=float(np.median(budget.lengths)),

@@ -23,6 +23,7 @@ class Pipeline(TypedDict, total=False):
     stages: Required[list[int]]  # those that this rank runs, from 0
     stage_count: Required[int]
     microbatches: Required[int]
+    parameters: int  # in this rank's stages
     group: str
     site: Site | None
 

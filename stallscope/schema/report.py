@@ -30,6 +30,7 @@ class Verdict(Struct):
     host: str | None
     summary: str
     where: Place | None = None  # the line that most of the cause is lost to
+    stage: int | None = None  # a pipeline's heavy stage. `rank` is then the slowest of its ranks, and is not at fault
 
 
 class StartupVerdict(Struct):
@@ -72,6 +73,24 @@ class CollectiveTraffic(Struct):
     payload_bytes: float
     bus_bytes: float
     transfer_ms: float
+    bus_bits_per_s: float | None = None
+
+
+class GroupTraffic(Struct, kw_only=True):
+    """The process groups along one dimension of the mesh, per step and rank. Each has `ranks` ranks on `nodes` nodes.
+
+    `transfer_ms` is what the step lost to their transfers, and `waiting_ms` what a rank waited in them for others.
+    """
+
+    role: str | None
+    ranks: float
+    nodes: float | None
+    count: float
+    bus_bytes: float
+    transfer_ms: float
+    waiting_ms: float
+    bus_bits_per_s: float | None
+    kinds: dict[str, CollectiveTraffic]
 
 
 class Traffic(Struct, kw_only=True):
@@ -84,6 +103,7 @@ class Traffic(Struct, kw_only=True):
     transfer_ms: float | None
     bus_bits_per_s: float | None
     kinds: dict[str, CollectiveTraffic]
+    groups: dict[str, GroupTraffic] = {}
 
 
 class Memory(Struct, kw_only=True):

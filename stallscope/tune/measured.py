@@ -7,6 +7,7 @@ from typing import cast
 from stallscope.analysis.predict import question
 from stallscope.analysis.predict.model import StepModel
 from stallscope.analysis.predict.scenario import LIKELY, Assumptions, Scenario
+from stallscope.analysis.predict.sharded import model_of
 from stallscope.schema import Settings, Value
 from stallscope.schema.facts import Machine
 
@@ -30,7 +31,7 @@ class MeasuredConfig:
     @cached_property
     def model(self) -> StepModel:
         assert self.result.budget
-        return StepModel(self.result.trial, self.result.budget, _RANK_STEPS)
+        return model_of(self.result.trial, self.result.budget, _RANK_STEPS)
 
     @property
     def step_ms(self) -> float:
