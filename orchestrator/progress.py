@@ -29,12 +29,11 @@ def _rounded(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(
-        self, configs: dict[str, str], labels: dict[str, str], done: int, steps: int | None, lanes: int
-    ) -> None:
-        """`configs` has the config of each trial that is to run, and `labels` describes each config."""
-        self._left, self._labels, self._done, self._steps, self._lanes = dict(configs), labels, done, steps, lanes
-        self._total = done + len(configs)
+    def __init__(self, labels: dict[str, str], done: int, steps: int | None, lanes: int, open_ended: bool) -> None:
+        """`labels` describes each config. Of an `open_ended` run, neither the total nor the time left is known."""
+        self._labels, self._done, self._steps, self._lanes = labels, done, steps, lanes
+        self._open_ended = open_ended
+        self._left: dict[str, str] = {}
         self._began: dict[str, float] = {}
         self._first_step: dict[str, tuple[float, int]] = {}
         self._expected: dict[str, float] = {}  # of running trials, from their pace
@@ -44,6 +43,15 @@ class Progress:
         self._spoke = time.monotonic()
         self._lock = threading.Lock()
 
+    def expect(self, configs: dict[str, str]) -> None:
+        """`configs` has the config of each trial that is to run."""
+        self._left |= configs
+        self._of = "" if self._open_ended else f"/{self._done + len(self._left)}"
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            self._line(text)
+
     def running(self, trial: str, steps: int) -> None:
         with self._lock:
             now = time.monotonic()
@@ -52,7 +60,7 @@ class Progress:
             if self._steps and steps > then:
                 self._expected[trial] = now - began + (self._steps - steps) * (now - since) / (steps - then)
             state = f"step {steps}" + (f" of {self._steps}" if self._steps else "") if steps else "starting"
-            line = f"[{self._done + 1}/{self._total}] {state}{self._time_left()}  {self._name(trial)}"
+            line = f"[{self._done + 1}{self._of}] {state}{self._time_left()}  {self._name(trial)}"
             if self._terminal:
                 self._redraw(line[: shutil.get_terminal_size().columns - 1])
             elif now - self._spoke >= _HEARTBEAT_S:
@@ -65,7 +73,7 @@ class Progress:
             self._took[self._left.pop(trial)].append(took)
             self._expected.pop(trial, None)
             self._done += 1
-            self._line(f"[{self._done}/{self._total}] {name}: {record['status']} in {took:.1f} s{self._time_left()}")
+            self._line(f"[{self._done}{self._of}] {name}: {record['status']} in {took:.1f} s{self._time_left()}")
             if failure := record.get("failure"):
                 self._line(f"  {failure['kind']}: {failure['message']}")
                 if failure["log_tail"] and record["config"] not in self._shown_tails:
@@ -81,7 +89,7 @@ class Progress:
     def _time_left(self) -> str:
         # The median, because a first trial also waits for torch to be imported.
         known = [*map(median_low, self._took.values()), *self._expected.values()]
-        if not known or not self._left:
+        if not known or not self._left or self._open_ended:
             return ""
         now, total = time.monotonic(), 0.0
         for trial, config in self._left.items():

@@ -7,20 +7,19 @@ from stallscope.schema import Settings
 from stallscope.schema.causes import MEANING
 from stallscope.schema.report import BeforeAndAfter, ConfigReport, Difference, Memory, Throughputs
 from stallscope.schema.studies import Basis
+from stallscope.settings.combine import same_work
 
 from .. import wording
 from . import statistics
 from .repeats import Repeats, as_times, delta
 from .statistics import Change
 
-_SAME_WORK = 0.02  # steps whose sample counts differ by less do the same work
 _OFF_WHEN_VOID = ("memory.pin", "memory.non_blocking")  # switches: one that could not be turned on was off already
 
 
 def basis(base: ConfigReport, new: ConfigReport) -> Basis:
     """Steps of different sizes are compared by their time per sample."""
-    before, after = base.samples_per_step, new.samples_per_step
-    return "sample" if before and after and abs(after / before - 1) > _SAME_WORK else "step"
+    return "step" if same_work(base.samples_per_step, new.samples_per_step) else "sample"
 
 
 def change_between(base: ConfigReport, new: ConfigReport, repeats: Repeats, other_run: Repeats | None = None) -> Change:
@@ -29,7 +28,12 @@ def change_between(base: ConfigReport, new: ConfigReport, repeats: Repeats, othe
     Within one run, configs that differ only in settings that reached nothing never differ significantly.
     """
     per = basis(base, new)
-    change = statistics.change(repeats.costs(base.id, per), (other_run or repeats).costs(new.id, per))
+    if repeats.adaptive and other_run is None:
+        change = statistics.paired_change(repeats.by_round(base.id, per), repeats.by_round(new.id, per))
+    else:
+        later = other_run or repeats
+        costs = repeats.costs(base.id, per), later.costs(new.id, per)
+        change = statistics.change(*costs, (repeats.adaptive, later.adaptive))
     return change.as_noise() if other_run is None and is_void(base, new) else change
 
 

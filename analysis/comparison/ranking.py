@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from stallscope.schema.report import Best, ConfigReport, Difference
+from stallscope.settings import combine
 
 from .difference import change_between, difference, is_void
 from .repeats import Repeats
 from .statistics import CONFIDENCE, p_value
-
-_DIAGNOSTIC = {"loader.data": "synthetic", "network.sync": False}  # they measure a cause, and no longer train
 
 
 def add_differences(configs: Sequence[ConfigReport], repeats: Repeats) -> None:
@@ -29,7 +28,7 @@ def compared(configs: Sequence[ConfigReport]) -> list[tuple[ConfigReport, Differ
 
 def trains(config: ConfigReport) -> bool:
     """Whether the config does all of the job's work."""
-    return not any(config.settings.get(key) == value for key, value in _DIAGNOSTIC.items())
+    return combine.trains(config.settings)
 
 
 def best_config(configs: Sequence[ConfigReport], repeats: Repeats) -> Best | None:
@@ -37,6 +36,8 @@ def best_config(configs: Sequence[ConfigReport], repeats: Repeats) -> Best | Non
     candidates = [(config, found) for config, found in compared(configs) if trains(config) and not config.failed]
     faster = {config.id: (config, found) for config, found in candidates if found.significant and found.slowdown < 0}
     winners = [config for config, _ in faster.values()]
+    if repeats.adaptive:  # one that left early had lost to those that stayed, or was as fast
+        winners.sort(key=lambda config: -config.repeats)
     chance = min((_chance(configs[0], config, repeats) for config in winners), default=1)
     if chance * len(candidates) > 1 - CONFIDENCE or not winners:  # Bonferroni's correction
         return None
@@ -52,6 +53,8 @@ def _chance(base: ConfigReport, config: ConfigReport, repeats: Repeats) -> float
     A gain is one-sided, so the lesser of two two-sided p-values is itself a valid p-value.
     """
     change, logs = change_between(base, config, repeats), np.log(repeats.frame["step_ms"])
+    if repeats.adaptive:
+        return change.p_value or 0
     freedom = len(logs) - logs.index.nunique()
     variance = ((logs - logs.groupby(level=0).transform("mean").to_numpy()) ** 2).sum() / freedom
     error = math.sqrt(variance * (1 / base.repeats + 1 / config.repeats)) + 1e-12

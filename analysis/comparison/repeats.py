@@ -1,5 +1,6 @@
 """A run's successful trials as one frame, from which configs, differences and studies are computed."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from stallscope.schema import CAUSES
 from stallscope.schema.report import Pace, Times, TrialReport
 from stallscope.schema.studies import Basis, Interval
 
-from .statistics import critical
+from .statistics import Estimate
 
 PACE = list(Pace.__struct_fields__)
 
@@ -25,6 +26,8 @@ class Repeats:
         rows = [{key: getattr(trial, key) for key in PACE} | trial.budget_ms for trial in usable]
         self.frame = pd.DataFrame(rows, [trial.config for trial in usable], [*PACE, *CAUSES], dtype=float)
         self._groups = self.frame.groupby(level=0, sort=False)
+        self.adaptive = False  # the results decided on the number of repeats
+        self._rounds = pd.Series([trial.repeat for trial in usable])
 
     @cached_property
     def means(self) -> pd.DataFrame:
@@ -34,8 +37,9 @@ class Repeats:
 
     @cached_property
     def margins(self) -> pd.DataFrame:
-        """Half the width of each mean's 95% interval. It is NaN with one repeat."""
-        return self._groups.sem() * self._groups.count().map(lambda count: critical(max(1, count - 1)))
+        """Half the width of each mean's 95% interval. It is NaN with too few repeats."""
+        factors = self._groups.count().map(lambda count: Estimate(0, 1, max(1, count - 1), self.adaptive).margin)
+        return (self._groups.sem() * factors).replace(math.inf, math.nan)
 
     def intervals(self, config: str) -> dict[str, Interval | None]:
         """The 95% interval of each of a config's means."""
@@ -48,6 +52,10 @@ class Repeats:
     def costs(self, config: str, per: Basis = "step") -> pd.Series:
         """The milliseconds per step or per sample of each of a config's repeats."""
         return self._costs[per].iloc[self._groups.indices[config]]
+
+    def by_round(self, config: str, per: Basis) -> dict[int, float]:
+        """The same, by the repeat's number."""
+        return dict(zip(self._rounds[self._groups.indices[config]], self.costs(config, per), strict=True))
 
     @cached_property
     def _costs(self) -> dict[Basis, pd.Series]:

@@ -4,12 +4,15 @@ The trial is the unit, because the steps within one are correlated.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from stallscope import sequential
 
 from ..attribution.student import p_value
 
@@ -18,22 +21,27 @@ SMALLEST_EFFECT = 0.01  # a machine drifts by this much between runs, however st
 
 
 class Estimate(NamedTuple):
-    """A mean, its standard error, and that error's degrees of freedom, which are 0 without repeats."""
+    """A mean, its standard error, and that error's degrees of freedom, which are 0 without repeats.
+
+    It is `adaptive` where the results decided on the number of repeats. It then needs a wider interval.
+    """
 
     mean: float
     error: float
     freedom: int
+    adaptive: bool = False
 
     @classmethod
-    def of(cls, repeats: ArrayLike) -> "Estimate":
+    def of(cls, repeats: ArrayLike, adaptive: bool = False) -> "Estimate":
         values = np.asarray(repeats, float)
         error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-        return cls(float(values.mean()), float(error), len(values) - 1)
+        too_few = adaptive and len(values) < sequential.FEWEST_REPEATS
+        return cls(float(values.mean()), float(error), 0 if too_few else len(values) - 1, adaptive)
 
     @property
     def margin(self) -> float:
-        """Half the width of Student's interval."""
-        return critical(self.freedom) * self.error
+        """Half the width of the interval."""
+        return (sequential.critical(self.freedom + 1) if self.adaptive else critical(self.freedom)) * self.error
 
 
 class Change(NamedTuple):
@@ -64,13 +72,13 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
     return estimate.mean - estimate.margin, estimate.mean + estimate.margin
 
 
-def change(base: ArrayLike, new: ArrayLike) -> Change:
+def change(base: ArrayLike, new: ArrayLike, adaptive: tuple[bool, bool] = (False, False)) -> Change:
     """Compares the repeats of two configs by Welch's interval for the difference, as a share of the base's mean.
 
     It is never narrower than either config's own interval. So it agrees with the intervals that are shown: it excludes
     no change where they are apart by 1%, and includes it where either holds the other config's mean.
     """
-    before, after = Estimate.of(base), Estimate.of(new)
+    before, after = Estimate.of(base, adaptive[0]), Estimate.of(new, adaptive[1])
     ratio = after.mean / before.mean
     if not (before.freedom and after.freedom):
         return Change(ratio)
@@ -80,11 +88,21 @@ def change(base: ArrayLike, new: ArrayLike) -> Change:
     return Change(ratio, (max(0.0, ratio - margin), ratio + margin), chance)
 
 
+def paired_change(base: Mapping[int, float], new: Mapping[int, float]) -> Change:
+    """Compares two configs that ran in turn, round by round, by an interval that holds whenever they stopped."""
+    found = sequential.paired_ratio(base, new)
+    if found is None or math.isinf(found.high):
+        return Change(found.ratio if found else fmean(new.values()) / fmean(base.values()))
+    bounds = min(found.low, found.ratio - SMALLEST_EFFECT), max(found.high, found.ratio + SMALLEST_EFFECT)
+    return Change(found.ratio, bounds, found.p_value)
+
+
 def weighted_sum(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
     """Of independent estimates that all have repeats, with the Welch-Satterthwaite degrees of freedom."""
     variances = np.array([(weight * each.error) ** 2 for weight, each in terms]) + 1e-24
     freedom = variances.sum() ** 2 / (variances**2 / [each.freedom for _, each in terms]).sum()
-    return Estimate(sum(weight * each.mean for weight, each in terms), math.sqrt(variances.sum()), round(freedom))
+    mean, adaptive = sum(weight * each.mean for weight, each in terms), any(each.adaptive for _, each in terms)
+    return Estimate(mean, math.sqrt(variances.sum()), round(freedom), adaptive)
 
 
 @cache

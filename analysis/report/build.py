@@ -52,5 +52,5 @@ def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = 
         configs=configs,
         best=best_config(configs, repeats),
         studies=studies_of(configs, repeats),
-        notes=run.notes,
+        notes=[*run.notes, *filter(None, [run.record.get("stopped")])],
     )

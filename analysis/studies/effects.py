@@ -64,7 +64,8 @@ def _mean_change(sweep: Sweep, pairs: Pairs, ratios: pd.Series) -> Change:
     base, new = (pd.Series([config.id for config in side]).value_counts() for side in zip(*pairs, strict=True))
     weights = new.sub(base, fill_value=0) / len(pairs)
     terms = [
-        (weight, Estimate.of(np.log(sweep.repeats.costs(config).to_numpy()))) for config, weight in weights.items()
+        (weight, Estimate.of(np.log(sweep.repeats.costs(config).to_numpy()), sweep.repeats.adaptive))
+        for config, weight in weights.items()
     ]
     if not all(estimate.freedom for _, estimate in terms):
         return Change(ratio)

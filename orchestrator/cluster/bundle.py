@@ -14,6 +14,7 @@ from pathspec import GitIgnoreSpec
 from stallscope.errors import InputError
 from stallscope.launcher.files.scope import is_within
 
+from ..sweep.checkouts import folder_of
 from ..sweep.plan import WORKLOADS, Plan, workload_script
 
 LIMIT_BYTES = 100 * 2**20  # Ray's
@@ -48,11 +49,15 @@ def gather(plan: Plan) -> Bundle:
     workload = next((name for name in WORKLOADS if plan.script == workload_script(name)), None)
     script = None if plan.module or workload else Path(os.path.normpath(workdir / plan.script))
     folders = [workdir] + ([script.parent] if script and not script.is_relative_to(workdir) else [])
+    checkouts = [each["settings"] for each in plan.configs if not os.path.isabs(str(each["settings"].get("checkout")))]
+    for folder in sorted(Path(folder_of(plan, settings)) for settings in checkouts):
+        folders += [folder] * (not is_within(str(folder), map(str, folders)))
     root = Path(os.path.commonpath(folders))
     words = _script_words(plan)
     on_nodes = {Path(path) for path in plan.data if path in words}  # the script is given their absolute paths
     found = [] if workload and not any(_relative_paths(workdir, words)) else _within_limit(folders, on_nodes)
-    sent = {*found, *filter(None, [script])}
+    named = [script, plan.config_file and not os.path.isabs(plan.config_file) and workdir / plan.config_file]
+    sent = {*found, *(Path(os.path.normpath(file)) for file in named if file and file.is_file())}
     present = sent | {folder for file in sent for folder in file.parents if folder.is_relative_to(root)}
     moved = [path for path in plan.writable if is_within(path, map(str, folders)) and path not in words]
     portable = dataclasses.replace(

@@ -12,4 +12,7 @@ def gpu_hours(plan: Plan) -> str:
     ranks = sum(int(shape["nodes"] or 1) * int(shape.get("ranks_per_node") or 1) for shape in shapes)
     hours = ranks * plan.steps / 3600
     unit = "" if counted else ", if a node has one GPU"
-    return f"GPU-hours: {hours:,.{2 if hours >= 0.1 else 4}f} for each second that a step takes{unit}, plus start-up"
+    return (
+        f"GPU-hours: {hours:,.{2 if hours >= 0.1 else 4}f} for each second that a step takes{unit}, plus start-up"
+        + (", in each round" * plan.auto_repeats)
+    )

@@ -103,10 +103,10 @@ def merge(arrived: RunFolder, run: RunFolder) -> bool:
         record = read_json(arrived.record)
         if not run.record.exists():
             write_json(run.record, _as_at_home(record))
-        elif len(record.get("configs", ())) > len(
-            (known := read_json(run.record)).get("configs", ())
-        ):  # it was extended
-            write_json(run.record, known | {"configs": record["configs"], "plan": record["plan"]})
+        elif _planned(record) >= _planned(known := read_json(run.record)) > 0:  # it may have been extended
+            write_json(
+                run.record, known | {key: record[key] for key in ("configs", "plan", "stopped") if key in record}
+            )
         for trial in arrived.trials():
             here = run.trial(trial.path.name)
             if not _ended_well(here):
@@ -117,6 +117,10 @@ def merge(arrived: RunFolder, run: RunFolder) -> bool:
     finally:
         os.close(folder)
     return True
+
+
+def _planned(record: dict[str, Any]) -> int:
+    return len(record.get("plan", {}).get("trials", ()))
 
 
 def _as_at_home(record: dict[str, Any]) -> dict[str, Any]:

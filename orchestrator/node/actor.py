@@ -18,6 +18,8 @@ from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import Settings
 from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
+from stallscope.settings.combine import config_changes
+from stallscope.settings.config_file import changed_text
 
 from ..failures import RankEnd
 from . import environment
@@ -59,6 +61,7 @@ class Request:
     fresh: bool
     profile: bool | None
     origin: Origin
+    config_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,7 @@ class NodeRunner:
             settings=request.settings,
             profile=request.profile,
             preloaded_import_ns=self._import_ns,
+            replaced=self._changed_config(ranks),
         )
         starts = []
         for local_rank in range(ranks_per_node):
@@ -178,6 +182,17 @@ class NodeRunner:
         self._parents.close()
         remove_scratch(self._scratch)
 
+    def _changed_config(self, ranks: NodeRanks) -> dict[str, str]:
+        """Writes the copy that `config.*` asks for, and gives it by each path under which a rank finds the file."""
+        request = self._request
+        if not (request.config_file and config_changes(request.settings)):
+            return {}
+        original = Path(request.workdir, request.config_file)
+        copy = ranks.spool.with_name("config") / original.name
+        copy.parent.mkdir()
+        copy.write_text(changed_text(original, request.settings), encoding="utf-8")
+        return {prefix + os.path.realpath(original): str(copy) for prefix in ("", ranks.root)}
+
     def _discard_trial(self) -> None:
         if self._ranks:
             self._ranks.close()
@@ -204,7 +219,10 @@ class NodeRunner:
         if own is None:
             own = environment.before_ray() | ({"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {})
         defaults = environment.node_defaults(address, shape(request.settings)[1])
-        return environment.absolute_python_path(defaults | own | request.variables, request.workdir)
+        env = defaults | own | request.variables
+        if "checkout" in request.settings:  # or an installed copy of the project would run in place of this one
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, (".", "src", env.get("PYTHONPATH"))))
+        return environment.absolute_python_path(env, request.workdir)
 
     def _why_fresh(self, request: Request, parent: Parent) -> str | None:
         if parent.preloaded.touched_cuda:

@@ -84,13 +84,14 @@ class Driver:
         with RunWriter(out, run_record(plan, fresh, profile), resume=resume, extend=extend) as writer:
             done = writer.results()
             missing = [trial for trial in plan.trials if trial.id not in done]
-            if resume:
+            if resume and not plan.auto_repeats:
                 say(f"{out} has {len(plan.trials) - len(missing)} of {len(plan.trials)} trials")
-            if missing:
+            if missing or plan.auto_repeats:
                 self._execute(plan, missing, writer, fresh, profile)
             done = writer.results()
-        ok = [trial.id for trial in plan.trials if trial.id in done and done[trial.id].get("status") == "ok"]
-        return Outcome(out, ok, [trial.id for trial in plan.trials if trial.id not in ok])
+        planned = writer.planned() if plan.auto_repeats else [trial.id for trial in plan.trials]
+        ok = [trial for trial in planned if trial in done and done[trial].get("status") == "ok"]
+        return Outcome(out, ok, [trial for trial in planned if trial not in ok])
 
     def _execute(
         self, plan: Plan, missing: list[PlannedTrial], writer: RunWriter, fresh: bool, profile: bool | None

@@ -14,12 +14,15 @@ from stallscope.errors import Interrupted, StallscopeError
 from stallscope.redact import Redactor
 from stallscope.schema.records import ConfigRecord, TrialRecord
 from stallscope.settings import as_text, environment, script_args
+from stallscope.store.pace import pace_of
 
 from ..compute.placement import Member
 from ..node.actor import Origin, Request
 from ..progress import Progress, say
+from ..sweep.checkouts import folder_of, script_of
 from ..sweep.plan import Plan, PlannedTrial
 from ..sweep.redaction import secrets_in
+from .rounds import Rounds
 from .trial import DEFAULT_TIMEOUT_S, RunningTrial
 from .writer import RunWriter
 
@@ -50,23 +53,45 @@ class Execution:
     _signalled_at: float = 0
 
     def run(self, trials: list[PlannedTrial], lanes: list[list[Member]]) -> None:
-        """A repeat stays in one lane, so that each config meets each lane's nodes."""
+        """With automatic repeats, the results so far decide on the trials."""
         self._secrets = secrets_in(self.plan)
         self._redactor = Redactor(self._secrets)
         configs = self._redactor.record(self.plan.configs)
         self.writer.begin(configs)
-        labels = _labels(configs)
-        done = len(self.plan.trials) - len(trials)
-        self._progress = Progress({t.id: t.config for t in trials}, labels, done, self.plan.steps, len(lanes))
-        shares = [[t for t in trials if t.repeat % len(lanes) == lane] for lane in range(len(lanes))]
-        with closing(self._progress), self._stopping_on_signals(), ThreadPoolExecutor(len(lanes)) as pool:
-            list(pool.map(self._run_lane, shares, lanes))
+        self._results = self.writer.results()
+        done = len(self._results) if self.plan.auto_repeats else len(self.plan.trials) - len(trials)
+        self._progress = Progress(_labels(configs), done, self.plan.steps, len(lanes), self.plan.auto_repeats)
+        with closing(self._progress), self._stopping_on_signals():
+            if self.plan.auto_repeats:
+                self._run_rounds(lanes)
+            else:
+                self._run_trials(trials, lanes)
         if self._signal:
             raise Interrupted(f"interrupted. {self._how_to_go_on()}", self._signal)
 
+    def _run_rounds(self, lanes: list[list[Member]]) -> None:
+        rounds = Rounds(self.plan, len(lanes), self._results, self._progress.note)
+        for trials in rounds:
+            if missing := [trial for trial in trials if trial.id not in self._results]:
+                self.writer.add_trials(missing)
+                self._run_trials(missing, lanes)
+            if self._signal:
+                return
+        self.writer.note_ending(rounds.ending)
+        self._progress.note(rounds.ending)
+
+    def _run_trials(self, trials: list[PlannedTrial], lanes: list[list[Member]]) -> None:
+        """A repeat stays in one lane, so that each config meets each lane's nodes."""
+        self._progress.expect({trial.id: trial.config for trial in trials})
+        shares = [[t for t in trials if t.repeat % len(lanes) == lane] for lane in range(len(lanes))]
+        with ThreadPoolExecutor(len(lanes)) as pool:
+            list(pool.map(self._run_lane, shares, lanes))
+
     def _how_to_go_on(self) -> str:
         count, path = len(self.writer.results()), self.writer.run.path
-        return f"{count} of {len(self.plan.trials)} trials are in {path}; add --resume --out {path} to run the rest."
+        return (
+            f"{count} of {len(self.writer.planned())} trials are in {path}; add --resume --out {path} to run the rest."
+        )
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
@@ -107,8 +132,11 @@ class Execution:
             if found is None:
                 return
             found["notes"] += self.notes
+            if self.plan.auto_repeats and found["status"] == "ok" and (pace := pace_of(staged, found["ranks"])):
+                found["pace"] = pace
             record: TrialRecord = self._redactor.record(found)
             self.writer.commit(record)
+        self._results[planned.id] = record
         self._progress.finished(record)
         if record["status"] == "failed" and record["failure"]["kind"] == "files_changed":
             raise StallscopeError(f"the sweep was stopped because your files changed. {self._how_to_go_on()}")
@@ -121,9 +149,9 @@ class Execution:
     def _request(self, planned: PlannedTrial) -> Request:
         plan, settings = self.plan, self.plan.settings(planned.config)
         return Request(
-            script=plan.script,
+            script=script_of(plan, settings),
             module=plan.module,
-            args=script_args(plan.args, settings),
+            args=script_args(plan.args, settings, plan.arg_style),
             variables=environment(settings),
             settings=settings,
             secrets=self._secrets,
@@ -132,7 +160,8 @@ class Execution:
             data=plan.data,
             writable=plan.writable,
             run_folder=os.path.realpath(self.writer.run.path),
-            workdir=plan.workdir,
+            workdir=folder_of(plan, settings),
+            config_file=plan.config_file,
             fresh=self.fresh,
             profile=self.profile,
             origin=self.origin,

@@ -115,7 +115,7 @@ class RunningTrial:
         record["notes"] += [f"started in a fresh interpreter: {reason}" for reason in reasons]
         if cached := {node.host: node.cached_fraction for node in ready if node.cached_fraction is not None}:
             record["cached_fraction"] = cached
-        given = (key for key in settings if key.startswith(("env.", "args.")))
+        given = (key for key in settings if key.startswith(("env.", "args.", "checkout")))
         record["effective"] = {key: Effect(value=settings[key], applied=True, note=None) for key in given}
         if state := settings.get("storage.cache"):
             record["effective"]["storage.cache"] = pagecache.effect(str(state), [n.cached_fraction for n in ready])

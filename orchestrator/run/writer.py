@@ -1,6 +1,7 @@
 """The driver's side of a run folder: who may write to it, which trials it has, and adding one whole."""
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import hashlib
@@ -20,14 +21,19 @@ from stallscope.store.files import commit_trial, create_run, open_run, read_json
 from stallscope.store.layout import RunFolder, TrialFolder
 
 from ..failures import INFRASTRUCTURE
-from ..sweep.plan import Plan
+from ..sweep.checkouts import folder_of, script_of
+from ..sweep.plan import Plan, PlannedTrial
 from ..sweep.redaction import redacted
 
 
 def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
     stored = redacted(plan).to_json()
-    script = Path(plan.workdir, plan.script.replace(".", "/") + ".py" if plan.module else plan.script)
-    digest = hashlib.sha256(script.read_bytes()).hexdigest() if script.is_file() else None
+    script = plan.script.replace(".", "/") + ".py" if plan.module else None
+    every = [config["settings"] for config in plan.configs]
+    files = [Path(folder_of(plan, settings), script or script_of(plan, settings)) for settings in every]
+    files += [Path(folder_of(plan, settings), plan.config_file) for settings in every if plan.config_file]
+    texts = [file.read_bytes() for file in dict.fromkeys(files) if file.is_file()]
+    digest = hashlib.sha256(b"".join(texts)).hexdigest() if texts else None
     return RunRecord(
         format=FORMAT,
         version=__version__,
@@ -55,7 +61,8 @@ def _identity(record: RunRecord) -> dict[str, Any]:
         "data": relative(plan["data"]),
         "--fresh": execution["fresh"],
         "--profile": execution["profile"],
-        **{key: plan[key] for key in ("steps", "warmup", "repeats", "seed")},
+        **{key: plan[key] for key in ("steps", "warmup", "seed", "arg_style")},
+        "repeats": "auto" if plan["auto_repeats"] else plan["repeats"],
         **{f"config {config['id']}": config["settings"] for config in plan["configs"]},
     }
 
@@ -135,6 +142,19 @@ class RunWriter:
         elif self._extend:
             write_json(self.run.record, self._record)
         shutil.rmtree(self._staging, ignore_errors=True)
+
+    def add_trials(self, trials: list[PlannedTrial]) -> None:
+        """A further round of automatic repeats."""
+        more = {**self._record["plan"], "trials": [dataclasses.asdict(trial) for trial in trials]}
+        self._record = _extended(self._record, {**self._record, "plan": more})
+        write_json(self.run.record, self._record)
+
+    def planned(self) -> list[str]:
+        return [trial["id"] for trial in self._record["plan"]["trials"]]
+
+    def note_ending(self, why: str) -> None:
+        self._record["stopped"] = why
+        write_json(self.run.record, self._record)
 
     def _take_lock(self) -> None:
         """The kernel lets go of it when this process ends, however that happens."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from stallscope.errors import InputError
 from stallscope.settings.kinds import Kind, choice, count
-from stallscope.units import parse_duration
+from stallscope.settings.launch import ARG_STYLES
+from stallscope.units import parse_duration, parse_fraction
 
 from .plan import MAX_TRIALS, WORKLOADS
 
@@ -47,6 +48,22 @@ def _timeout(text: str) -> float:
     return seconds
 
 
+def _repeats(text: str) -> int | str:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if text[:1].isalpha():
+        raise InputError(f"{text!r} is neither a whole number nor auto")
+    return int(_SOME_TRIALS.parse(text) or 0)
+
+
+def _tolerance(text: str) -> float:
+    if not 0 < (share := parse_fraction(text)) < 1:
+        raise InputError(f"{text!r} is out of range: write a share between 0% and 100%, such as 2%")
+    return share
+
+
+_SOME_TRIALS = count(1, MAX_TRIALS)
+_DURATION = Kind("a duration", _timeout, {"type": ["string", "number"], "examples": ["90s", "10min"]})
 _STRING = {"type": "string"}
 _WORDS = {"type": ["string", "array"], "items": {"type": ["string", "number", "boolean"]}}
 
@@ -55,6 +72,11 @@ KEYS = {
     "workload": Key(choice(*WORKLOADS), "A built-in script, in place of `script`. It gets `data` as its `--data`."),
     "module": Key(Kind("a name", _module, _STRING), "A module to run as with `python -m`, in place of `script`."),
     "args": Key(Kind("a list, or one string", _word, _WORDS), "The script's arguments."),
+    "arg_style": Key(
+        choice(*ARG_STYLES),
+        "How `args.*` adds an argument: `--key value`, `--key=value` or `key=value`. Default: as the others are.",
+    ),
+    "config": Key(Kind("a path", _path, _STRING), "The job's YAML, JSON or TOML file, for `config.*`."),
     "data": Key(Kind("a path, or a list", _path, _WORDS), "The data set's files and folders, for `storage.cache`."),
     "writable": Key(
         Kind("a path, or a list", _path, _WORDS),
@@ -64,10 +86,18 @@ KEYS = {
     "warmup": Key(
         count(0, 10**9), "Steps that are set apart as start-up. Default: 5 or more, at most half of `steps`."
     ),
-    "repeats": Key(count(1, MAX_TRIALS), f"Trials of each config. Default: {DEFAULT_REPEATS}."),
+    "repeats": Key(
+        Kind(f"1 to {MAX_TRIALS}, or auto", _repeats, {"anyOf": [_SOME_TRIALS.json_schema, {"const": "auto"}]}),
+        f"Trials of each config. `auto` runs as many as the question needs. Default: {DEFAULT_REPEATS}.",
+    ),
+    "tolerance": Key(
+        Kind("a share", _tolerance, {"type": ["string", "number"], "examples": ["2%"]}),
+        "With `repeats: auto`, the largest difference that does not matter. Default: 2%.",
+    ),
+    "max_time": Key(_DURATION, "With `repeats: auto`, starts no round that would end later. Default: 10min."),
     "seed": Key(count(0, 2**32 - 1), "Seeds the order of the trials, not the script. Default: 0."),
     "timeout": Key(
-        Kind("a duration", _timeout, {"type": ["string", "number"], "examples": ["90s", "10min"]}),
+        _DURATION,
         "Fails a trial that goes this long without finishing a step.",
     ),
     "parallel": Key(count(1, 1024), "Trials that run side by side, on different nodes. Default: 1."),

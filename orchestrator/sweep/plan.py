@@ -4,21 +4,22 @@ import dataclasses
 import json
 import os
 import random
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stallscope.errors import InputError
 from stallscope.schema import Settings, Value
 from stallscope.schema.records import ConfigRecord, default_warmup
-from stallscope.settings import as_text, lookup, normalise, parse_settings
-from stallscope.settings.combine import Conflict
-from stallscope.settings.parse import in_order
+from stallscope.sequential import FEWEST_REPEATS
+from stallscope.settings import normalise, parse_settings
+from stallscope.settings.combine import Conflict, config_changes
 
 MAX_TRIALS = 5000
+DEFAULT_STEPS = 60  # where trials must be short
+DEFAULT_TIME_LIMIT_S = 600.0  # of automatic repeats
 WORKLOADS = ("digits", "resnet34", "transformer")
 _WORKLOAD_FOLDER = Path(__file__).absolute().parents[2] / "workloads"
 
@@ -49,6 +50,11 @@ class Plan:
     warmup_may_grow: bool = False  # `warmup` is the default, which the ranks lengthen where they need to
     notes: list[str] = field(default_factory=list)
     writable: list[str] = field(default_factory=list)  # absolute paths that trials may really change
+    auto_repeats: bool = False  # `trials` is then the first round, and the results decide on the others
+    time_limit_s: float | None = None  # these two only with `auto_repeats`
+    tolerance: float | None = None
+    config_file: str | None = None  # for `config.*`: absolute, or from the folder that the script runs in
+    arg_style: str | None = None
 
     def settings(self, config: str) -> Settings:
         return next(record["settings"] for record in self.configs if record["id"] == config)
@@ -77,13 +83,23 @@ def make_plan(
     writable: Sequence[str | Path] = (),
     steps: int | None = None,
     warmup: int | None = None,
-    repeats: int = 1,
+    repeats: int | Literal["auto"] = 1,
     seed: int = 0,
     timeout_s: float | None = None,
     parallel: int = 1,
     workdir: str | Path = ".",
+    time_limit_s: float | None = None,
+    tolerance: float | None = None,
+    config_file: str | None = None,
+    arg_style: str | None = None,
 ) -> Plan:
     """A plan for these settings. Ids follow their order, so a longer list keeps the ids of a shorter one."""
+    auto = repeats == "auto"
+    repeats = FEWEST_REPEATS if repeats == "auto" else repeats
+    steps = DEFAULT_STEPS + (warmup or 0) if auto and steps is None else steps
+    for key, given in (("max_time", time_limit_s), ("tolerance", tolerance)):
+        if given is not None and not auto:
+            raise Conflict(key, f"{key} says when automatic repeats stop: set repeats to auto, or remove it")
     for key, number, least in (("steps", steps, 1), ("warmup", warmup, 0), ("repeats", repeats, 1)):
         if number is not None and number < least:
             raise Conflict(key, f"{key} is {number}: it must be at least {least}")
@@ -93,7 +109,10 @@ def make_plan(
     check_trial_count(len(records), repeats)
     if not data and any("storage.cache" in record["settings"] for record in records):
         raise Conflict("storage.cache", "storage.cache needs to know the data set's files: give their paths as data")
-    folder = os.path.abspath(workdir)
+    for key in (key for record in records for key in config_changes(record["settings"]) if not config_file):
+        raise Conflict(key, f"{key} needs to know the job's configuration file: give its path as config")
+    folder, generator = os.path.abspath(workdir), random.Random(seed)
+    ids = [record["id"] for record in records]
     return Plan(
         name=name or (str(script) if module else Path(script).stem),
         script=str(script),
@@ -108,10 +127,15 @@ def make_plan(
         timeout_s=timeout_s,
         workdir=folder,
         configs=records,
-        trials=_interleaved(records, repeats, seed),
+        trials=[trial for repeat in range(1 if auto else repeats) for trial in shuffled_round(ids, repeat, generator)],
         parallel=parallel,
         warmup_may_grow=warmup is None,
         notes=notes,
+        auto_repeats=auto,
+        time_limit_s=time_limit_s,
+        tolerance=tolerance,
+        config_file=config_file,
+        arg_style=arg_style,
     )
 
 
@@ -141,71 +165,15 @@ def _distinct(configs: Iterable[Mapping[str, Value]]) -> tuple[list[ConfigRecord
     if not found:
         raise InputError("a plan needs at least one config")
     if given > len(found):
-        notes.append(f"{given} combinations give {_counted(len(found), 'config')}: duplicates run once")
+        notes.append(f"{given} combinations give {counted(len(found), 'config')}: duplicates run once")
     records = [ConfigRecord(id=f"c{index:02d}", settings=settings) for index, settings in enumerate(found.values())]
     return records, list(dict.fromkeys(notes))
 
 
-def _interleaved(configs: list[ConfigRecord], repeats: int, seed: int) -> list[PlannedTrial]:
-    """One shuffled block of all configs for each repeat, so that a machine's drift falls on all of them alike."""
-    generator = random.Random(seed)
-    return [
-        PlannedTrial(f"{config['id']}-r{repeat}", config["id"], repeat)
-        for repeat in range(repeats)
-        for config in generator.sample(configs, len(configs))
-    ]
+def shuffled_round(configs: list[str], repeat: int, generator: random.Random) -> list[PlannedTrial]:
+    """A trial of each config, so that a machine's drift falls on all of them alike."""
+    return [PlannedTrial(f"{config}-r{repeat}", config, repeat) for config in generator.sample(configs, len(configs))]
 
 
-def describe(plan: Plan) -> str:
-    """The text of `--dry-run`. Paths are given from the working folder, so that it is the same wherever that is."""
-    keys = in_order({key for config in plan.configs for key in config["settings"]})
-    columns = {key: [_shown(config["settings"], key) for config in plan.configs] for key in keys}
-    varied = [key for key in keys if len(set(columns[key])) > 1]
-    names = [config["id"] + ("" if index else " (baseline)") for index, config in enumerate(plan.configs)]
-    facts = [
-        ["command", shlex.join([*_program(plan), *plan.args])],
-        ["data", shlex.join(_from_workdir(plan, path) for path in plan.data)],
-        ["writable", shlex.join(_from_workdir(plan, path) for path in plan.writable)],
-        ["steps", f"{plan.steps or 'to the end of the script'}, of which {plan.warmup} warm up"],
-        ["timeout", f"{plan.timeout_s:g} s with no finished step" if plan.timeout_s else ""],
-        ["parallel", f"{plan.parallel} trials at a time" if plan.parallel > 1 else ""],
-        ["fixed", " ".join(f"{key}={columns[key][0]}" for key in keys if key not in varied)],
-    ]
-    sections = [
-        f"{_counted(len(plan.configs), 'config')} x {_counted(plan.repeats, 'repeat')}"
-        f" = {_counted(len(plan.trials), 'trial')}",
-        _aligned([fact for fact in facts if fact[1]]),
-        _aligned([["config", *varied], *zip(names, *(columns[key] for key in varied), strict=True)]) if varied else "",
-        _aligned([[key, lookup(key).meaning] for key in keys if key not in ("nodes", "ranks_per_node")]),
-        "\n".join(f"note: {note}" for note in plan.notes),
-        f"order (seed {plan.seed}): " + " ".join(trial.id for trial in plan.trials),
-    ]
-    return "\n\n".join(filter(None, sections))
-
-
-def _program(plan: Plan) -> list[str]:
-    if plan.module:
-        return ["-m", plan.script]
-    built_in = {workload_script(name): f"workloads/{name}.py" for name in WORKLOADS}
-    return [built_in.get(plan.script) or _from_workdir(plan, plan.script)]
-
-
-def _from_workdir(plan: Plan, path: str) -> str:
-    return path.removeprefix(plan.workdir + os.sep)
-
-
-def _shown(settings: Settings, key: str) -> str:
-    if key not in settings:
-        return "-"
-    text = as_text(settings[key])
-    looks_like_more = key.startswith("args.") and settings[key] in ("true", "false")
-    return f"'{text}'" if looks_like_more else shlex.quote(text)
-
-
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + "s" * (number != 1)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -16,6 +16,7 @@ from stallscope.settings.combine import Conflict
 from stallscope.settings.kinds import nearest
 from stallscope.settings.parse import in_order, parse_key, parse_value
 
+from .checkouts import check_files
 from .keys import DEFAULT_REPEATS, KEYS, SECTIONS
 from .plan import Plan, check_trial_count, make_plan, workload_script
 from .yaml_tree import YamlNode, load
@@ -25,7 +26,9 @@ _PROGRAMS = ("script", "workload", "module")
 _GROUPS = {key.partition(".")[0] for key in TABLE}
 
 
-def plan_from_file(path: str | Path, overrides: Settings | None = None, *, local: bool = True) -> Plan:
+def plan_from_file(
+    path: str | Path, overrides: Settings | None = None, *, local: bool = True, repeats: int | str | None = None
+) -> Plan:
     """The plan of a sweep file. `overrides` hold for every config. Only a `local` plan's data must exist here."""
     path = Path(os.path.expanduser(path))
     root = load(path)
@@ -33,11 +36,16 @@ def plan_from_file(path: str | Path, overrides: Settings | None = None, *, local
         raise InputError(f"{path}, line {root.line}: a sweep file has `key: value` lines, such as `script: train.py`")
     sweep = _Sweep(path)
     sweep.read(root)
+    if repeats is not None:
+        unused = () if repeats == "auto" else ("max_time", "tolerance")
+        sweep.values = {key: value for key, value in sweep.values.items() if key not in unused} | {"repeats": repeats}
     sweep.check_program()
     if local:
         sweep.check_data()
     try:
         plan = sweep.plan(overrides or {})
+        if not sweep.mistakes:
+            check_files(plan)
     except Conflict as conflict:
         sweep.mistake(sweep.lines.get(conflict.key, root.line), str(conflict))
     if sweep.mistakes:
@@ -156,7 +164,9 @@ class _Sweep:
             self.mistake(self.lines[given[1]], f"{' and '.join(given)} each say what to run: keep one")
         elif not given and self.misspelt.isdisjoint(_PROGRAMS):
             self.mistake(1, "nothing to run: add script, workload or module")
-        if "script" in self.values and not os.path.isfile(script := self._path(self.values["script"])):
+        in_checkouts = all(self.sections["base"].get("checkout") or self.sections["vary"].get("checkout", [None]))
+        script = self._path(self.values.get("script", ""))
+        if "script" in self.values and not in_checkouts and not os.path.isfile(script):
             self.mistake(self.lines["script"], f"script: there is no file {script}. Paths start at the sweep file")
 
     def check_data(self) -> None:
@@ -191,6 +201,10 @@ class _Sweep:
             timeout_s=values.get("timeout"),
             parallel=values.get("parallel", 1),
             workdir=self.folder,
+            time_limit_s=values.get("max_time"),
+            tolerance=values.get("tolerance"),
+            config_file=values.get("config"),
+            arg_style=values.get("arg_style"),
         )
 
     def _configs(self, overrides: Settings) -> list[Settings]:
@@ -199,6 +213,7 @@ class _Sweep:
         given = self.sections["vary"]
         vary = {key: _without_repeats(given[key]) for key in in_order(given) if key not in overrides}
         repeats = self.values.get("repeats", DEFAULT_REPEATS)
+        repeats = 1 if repeats == "auto" else repeats
         if self.values.get("design") == "one-at-a-time":
             centre = {key: values[0] for key, values in vary.items()} | base
             changes = [{key: v} for key, values in vary.items() for v in _without_repeats([centre[key], *values])[1:]]

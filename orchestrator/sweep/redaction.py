@@ -4,8 +4,10 @@ import os
 
 from stallscope.redact import SHORTEST, Redactor, find_secrets, printable
 from stallscope.settings import environment, script_args
+from stallscope.settings.combine import config_changes
 
-from .plan import Plan, describe
+from .description import describe
+from .plan import Plan
 
 
 def secrets_in(plan: Plan) -> list[str]:
@@ -13,6 +15,7 @@ def secrets_in(plan: Plan) -> list[str]:
     settings = [config["settings"] for config in plan.configs]
     found = [find_secrets(environment(each), script_args(plan.args, each)) for each in settings]
     found.append(find_secrets({}, plan.args))
+    found += (find_secrets({}, [f"{key}={value}" for key, value in config_changes(each).items()]) for each in settings)
     found.append({secret for secret in find_secrets(os.environ, []) if len(secret) >= SHORTEST})
     return list(dict.fromkeys(secret for secrets in found for secret in sorted(secrets)))
 

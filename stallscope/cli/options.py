@@ -50,6 +50,12 @@ Cluster = Annotated[
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Submit, print the job's id and return. See `stallscope jobs`.")]
 Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="How long to wait for nodes to join, such as 10m.")]
+MaxTime = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="When automatic repeats stop at the latest.  [default: 10min]")
+]
+Tolerance = Annotated[
+    str | None, typer.Option(metavar="PERCENT", help="For automatic repeats: what does not matter.  [default: 2%]")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show debug messages, and tracebacks of errors and probes.")]
 
 
@@ -116,7 +122,16 @@ class ScriptOptions:
     warmup: Annotated[
         int | None, typer.Option(metavar="N", help="Steps that count as start-up.  [default: 5 or more]")
     ] = None
-    repeats: Annotated[int, typer.Option(metavar="N", help="Trials of each config, which give intervals.")] = REPEATS
+    repeats: Annotated[
+        str | None,
+        typer.Option(metavar="N|auto", help=f"Trials of each config, which give intervals.  [default: {REPEATS}]"),
+    ] = None
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The job's YAML, JSON or TOML file, for config.* settings.")
+    ] = None
+    arg_style: Annotated[
+        str | None, typer.Option(metavar="STYLE", help="How args.* adds an argument: space, equals or hydra.")
+    ] = None
     data: Annotated[
         list[Path] | None, typer.Option(metavar="PATH", help="The data set's files, for storage.cache.")
     ] = None
@@ -126,13 +141,14 @@ class ScriptOptions:
 
     def plan(self, trials: TrialOptions, *, local: bool) -> "Plan":
         """The plan of one config, in the current folder. Only a `local` plan's data must exist here."""
+        from stallscope.orchestrator.sweep.checkouts import check_files
         from stallscope.orchestrator.sweep.plan import make_plan
 
         self._check_script()
         for path in self.data or []:
             if local and not path.expanduser().exists():
                 raise InputError(f"--data {path} does not exist. Give the data set's files or folders.")
-        return make_plan(
+        plan = make_plan(
             self.script,
             [self._with_shape(trials.settings())],
             module=self.module,
@@ -141,10 +157,14 @@ class ScriptOptions:
             writable=self.writable or [],
             steps=self.steps,
             warmup=self.warmup,
-            repeats=self.repeats,
+            repeats=as_in_a_sweep_file("repeats", self.repeats) or REPEATS,
             timeout_s=trials.timeout_s(),
             workdir=Path.cwd(),
+            config_file=as_in_a_sweep_file("config", self.config),
+            arg_style=as_in_a_sweep_file("arg_style", self.arg_style),
         )
+        check_files(plan)
+        return plan
 
     def _check_script(self) -> None:
         name = self.script
@@ -173,6 +193,24 @@ def parsed(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
         return None if text is None else parse(text)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
+
+
+def as_in_a_sweep_file(key: str, text: str | None) -> Any:
+    """The value of the flag that stands for a key of a sweep file."""
+    from stallscope.orchestrator.sweep.keys import KEYS
+
+    return parsed(f"--{key.replace('_', '-')}", text, KEYS[key].kind.parse)
+
+
+def stopping(plan: "Plan", max_time: str | None, tolerance: str | None) -> "Plan":
+    """The plan with `--max-time` and `--tolerance`."""
+    if (max_time or tolerance) and not plan.auto_repeats:
+        raise InputError(f"{'--max-time' if max_time else '--tolerance'} needs automatic repeats. Add --repeats auto.")
+    return dataclasses.replace(
+        plan,
+        time_limit_s=as_in_a_sweep_file("max_time", max_time) or plan.time_limit_s,
+        tolerance=as_in_a_sweep_file("tolerance", tolerance) or plan.tolerance,
+    )
 
 
 def wait_seconds(wait: str | None) -> float | None:

@@ -77,7 +77,8 @@ def _run_here(plan: "Plan", out: Path, trials: TrialOptions) -> int:
 
     outcome = run_plan(plan, out, resume=trials.resume, fresh=trials.fresh, profile=trials.profile)
     failed = f", {len(outcome.failed)} of them failed" if outcome.failed else ""
-    say(f"{out} holds {len(plan.trials)} trial{'s' * (len(plan.trials) > 1)}{failed}")
+    count = len(outcome.ok) + len(outcome.failed)
+    say(f"{out} holds {count} trial{'s' * (count > 1)}{failed}")
     show_run(out)
     return outcome.exit_code
 
@@ -95,6 +96,6 @@ def _submit(plan: "Plan", out: Path, trials: TrialOptions, target: "Target", wai
         return 0
     exit_code = run_on(target, plan, out, options)
     if exit_code != InputError.exit_code and (stored := RunFolder(out).trials()):
-        say(f"{out} holds {len(stored)} of {len(plan.trials)} trials")
+        say(f"{out} holds {len(stored)}{f' of {len(plan.trials)}' * (not plan.auto_repeats)} trials")
         show_run(out)
     return exit_code

@@ -24,18 +24,28 @@ from .files.scratch import remove_scratch
 from .messages import Preloaded
 
 
+class _Listed(str):
+    """A variable's name that came from going through the whole environment, as `os.environ.copy()` does."""
+
+
 @contextlib.contextmanager
 def _variables_read() -> Iterator[set[str]]:
+    """The variables that are asked for by name."""
     names: set[str] = set()
-    read = type(os.environ).__getitem__
+    environ: Any = type(os.environ)
+    read, listed = environ.__getitem__, environ.__iter__
 
-    def recording(environ: Any, name: Any) -> Any:
-        names.add(os.fsdecode(name))
-        return read(environ, name)
+    def reading(self: Any, name: Any) -> Any:
+        if not isinstance(name, _Listed):
+            names.add(os.fsdecode(name))
+        return read(self, name)
 
-    type(os.environ).__getitem__ = recording  # type: ignore[method-assign]
+    def listing(self: Any) -> Iterator[Any]:
+        return map(_Listed, listed(self)) if self is os.environ else listed(self)
+
+    environ.__getitem__, environ.__iter__ = reading, listing
     yield names
-    type(os.environ).__getitem__ = read  # type: ignore[method-assign]
+    environ.__getitem__, environ.__iter__ = read, listed
 
 
 def _touched_cuda() -> bool:

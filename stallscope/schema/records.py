@@ -26,6 +26,7 @@ class RunRecord(TypedDict):
     configs: list[ConfigRecord]
     plan: NotRequired[dict[str, Any]]
     execution: NotRequired[dict[str, Any]]  # script_sha256, fresh, profile: what a resume must not change
+    stopped: NotRequired[str]  # with `repeats: auto`: why no more trials were run
     job: NotRequired[dict[str, str]]  # under `trace`: the job's ids, by who gave them
 
 
@@ -55,6 +56,13 @@ class Effect(TypedDict):
 FileGuard = Literal["overlay", "landlock", "watch", "none"]
 
 
+class TrialPace(TypedDict):
+    """The mean measured step, and the samples of all ranks in it."""
+
+    step_ns: float
+    samples: float
+
+
 class TrialRecord(TypedDict):
     """`trial.json`. A trace has no one to see the end of all its ranks, so its status is read from theirs."""
 
@@ -70,6 +78,7 @@ class TrialRecord(TypedDict):
     launch: NotRequired[Literal["fork", "fresh"]]
     file_guard: NotRequired[FileGuard]  # the weakest among its nodes
     notes: NotRequired[list[str]]
+    pace: NotRequired[TrialPace]  # with `repeats: auto`, which decides by it
     launch_id: NotRequired[str]  # under `trace`: a digest of what the ranks of one attempt have in common
 
 
@@ -137,6 +146,7 @@ class RankSpec:
     settings: Settings = field(default_factory=dict)
     profile: bool | None = None  # None: only on a GPU, and only where `steps` is set
     preloaded_import_ns: int = 0  # what importing torch cost the parent that this rank was forked from
+    replaced: dict[str, str] = field(default_factory=dict)  # by a file's real path, the copy to read in its place
     real_job: bool = False  # under `trace`: the rank ends as it would alone, however long that takes
     attempt: int | None = None  # under `trace`: the number of the trial that this rank has claimed
 

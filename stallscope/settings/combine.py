@@ -6,6 +6,8 @@ from stallscope.settings.parse import lookup
 from stallscope.units import parse_bandwidth
 
 WORKER_KEYS = ("loader.prefetch_factor", "loader.persistent_workers", "loader.start_method", "memory.sharing_strategy")
+_DIAGNOSTIC = {"loader.data": "synthetic", "network.sync": False}  # they measure a cause, and no longer train
+_SAME_WORK = 0.02
 
 
 class Conflict(InputError):
@@ -19,6 +21,21 @@ class Conflict(InputError):
 def shape(settings: Settings) -> tuple[int, int]:
     """Nodes, and ranks on each."""
     return int(settings.get("nodes") or 1), int(settings.get("ranks_per_node") or 1)
+
+
+def trains(settings: Settings) -> bool:
+    """Whether a config does all of the job's work."""
+    return not any(settings.get(key) == value for key, value in _DIAGNOSTIC.items())
+
+
+def same_work(samples: float | None, other_samples: float | None) -> bool:
+    """Whether steps of these many samples can be compared as they are, and not by their time per sample."""
+    return not (samples and other_samples and abs(other_samples / samples - 1) > _SAME_WORK)
+
+
+def config_changes(settings: Settings) -> Settings:
+    """Those that change a key of the job's configuration file."""
+    return {key: value for key, value in settings.items() if key.startswith("config.")}
 
 
 def batch_per_rank(settings: Settings, ranks: int) -> int | None:

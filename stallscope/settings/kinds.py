@@ -1,6 +1,7 @@
 """The types that settings have. Each turns text into the one JSON value that stands for its meaning."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -148,5 +149,6 @@ AFFINITY = Kind(
     "all, split, a list of cores", _affinity, {"type": ["string", "integer"], "examples": ["split", "0-3,8"]}
 )
 INTERFACE = _text("a name", _interface, "eth0")
+FOLDER = _text("a folder", os.path.normpath, "../main")
 ALLOCATOR = _text("name:value,...", _allocator, "expandable_segments:True")
 VERBATIM = Kind("text, as typed", _verbatim, {"type": ["string", "number", "boolean"]})

@@ -1,10 +1,15 @@
 """The settings that a process is started with: its arguments and its environment."""
 
 import re
+from itertools import pairwise
 
 from stallscope.schema import Settings, Value
 from stallscope.settings.kinds import TRUTH
 from stallscope.settings.parse import as_text, lookup
+
+ARG_STYLES = ("space", "equals", "hydra")  # --key value, --key=value, key=value
+_ASSIGNMENT = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*=")
+_TAKE_ASSIGNMENTS = re.compile(r"--?(opts?|options|cfg-options|set|overrides?|env|D)")  # flags whose values look so
 
 
 def environment(settings: Settings) -> dict[str, str]:
@@ -30,26 +35,42 @@ def _spelled_for(name: str, value: Value) -> str:
     return str(value)
 
 
-def script_args(args: list[str], settings: Settings) -> list[str]:
-    """The script's arguments with each `args.*` setting in place of its flag, or added at the end of the flags."""
+def script_args(args: list[str], settings: Settings, style: str | None = None) -> list[str]:
+    """The script's arguments with each `args.*` setting in place of its flag, or added at the end of the flags.
+
+    One that is added has this style, or else that of the other arguments.
+    """
     end = args.index("--") if "--" in args else len(args)
     words = args[:end]
+    style = style or _style_of(words)
     for key, value in settings.items():
         if key.startswith("args."):
-            words = _with_flag(words, key.removeprefix("args."), value)
+            words = _with_flag(words, key.removeprefix("args."), value, style)
     return words + args[end:]
 
 
-def _with_flag(words: list[str], name: str, value: Value) -> list[str]:
+def _style_of(words: list[str]) -> str:
+    with_value = [word for word, after in pairwise(words) if _is_bare_flag(word) and not after.startswith("-")]
+    of_no_flag = [word for before, word in pairwise(["", *words]) if not _is_bare_flag(before)]
+    if any(map(_ASSIGNMENT.match, of_no_flag)) and not any(map(_TAKE_ASSIGNMENTS.fullmatch, words)):
+        return "hydra"
+    return "equals" if not with_value and any(re.match(r"--[^=]+=", word) for word in words) else "space"
+
+
+def _is_bare_flag(word: str) -> bool:
+    return word.startswith("-") and "=" not in word
+
+
+def _with_flag(words: list[str], name: str, value: Value, style: str) -> list[str]:
     spellings = (name,) if name.startswith("-") else (f"--{name}", f"-{name}")
     result: list[str] = []
     found = False
     rest = list(words)
     while rest:
         word = rest.pop(0)
-        flag, equals, _ = word.partition("=")
-        if equals and flag in (*spellings, name):  # the bare name is Hydra's form
-            result.append(f"{flag}={as_text(value)}")
+        flag, equals, old = word.partition("=")
+        if equals and (flag in spellings or flag.lstrip("+") == name.lstrip("+")):  # the bare name is Hydra's form
+            result.append(f"{flag}={_spelled_like(old, value)}")
         elif flag not in spellings:
             result.append(word)
             continue
@@ -59,7 +80,17 @@ def _with_flag(words: list[str], name: str, value: Value) -> list[str]:
         else:
             result += _flag_words(flag, value)
         found = True
-    return result if found else result + _flag_words(spellings[0], value)
+    if found:
+        return result
+    if style == "hydra" and not name.startswith("-"):
+        return [*result, f"{name}={as_text(value)}"]
+    added = _flag_words(spellings[0], value)
+    return result + (["=".join(added)] if style == "equals" and added else added)
+
+
+def _spelled_like(old: str, value: Value) -> str:
+    """A script that evaluates its arguments needs `False` where it had `True`."""
+    return str(value) if isinstance(value, bool) and old in ("True", "False") else as_text(value)
 
 
 def _is_value_of(word: str, value: Value) -> bool:

@@ -21,12 +21,16 @@ _TORCH_NAMES = {
 
 
 def parse_key(key: str) -> str:
-    """A setting's name as the table spells it. Case, and `-` for `_`, matter only after `args.` and `env.`."""
+    """A setting's name as the table spells it. Case, and `-` for `_`, matter only in the job's own names."""
     group, _, name = key.strip().partition(".")
     if group.lower() == "args":
         if not re.fullmatch(r"-{0,2}[^\s=-][^\s=]*", name):
             raise InputError(f"{key!r} names no flag: write it as args.batch-size")
         return f"args.{name.removeprefix('--')}"
+    if group.lower() == "config":
+        if not name:
+            raise InputError(f"{key!r} names no key: write it as config.data.batch_size, and the file as `config:`")
+        return f"config.{name}"
     if group.lower() == "env":
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{key!r} names no environment variable: write it as env.NCCL_ALGO")
@@ -67,7 +71,7 @@ def parse_value(key: str, text: str, quoted: bool = False) -> Value:
         raise InputError('the value is missing: write "" for empty text')
     if not quoted and text in ("null", "Null", "NULL"):
         return None
-    if not quoted and key.startswith("args.") and text.lower() in ("true", "false"):
+    if not quoted and key.startswith(("args.", "config.")) and text.lower() in ("true", "false"):
         return TRUTH[text.lower()]
     return kind.parse(_for_nccl(text) if key.startswith("env.NCCL_") else os.path.expanduser(text))
 

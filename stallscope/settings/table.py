@@ -189,6 +189,19 @@ _ROWS = (
         "on a file system that cannot be made cold, such as tmpfs",
     ),
     Setting(
+        "checkout",
+        kinds.FOLDER,
+        "Another copy of the project. The script runs there, and `script` and `config` start there.",
+        changes="mathematics",
+    ),
+    Setting(
+        "config.*",
+        kinds.VERBATIM,
+        "Changes a key in the job's copy of the file that `config` names.",
+        "where the job never opens that file",
+        "mathematics",
+    ),
+    Setting(
         "args.*",
         kinds.VERBATIM,
         "Adds or replaces a flag of the script. `true` gives the bare flag and `false` leaves it out.",

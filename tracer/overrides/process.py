@@ -32,7 +32,7 @@ def prepare(settings: Settings, effects: dict[str, Effect]) -> None:
             log.missed(key, f"the launcher decides this, and started {actual}", actual)
     for key in log:
         with log.guard(key):
-            if key.startswith("args."):
+            if key.startswith(("args.", "checkout")):
                 log.applied(key)
             elif key == "cpu.affinity":
                 _set_affinity(log)

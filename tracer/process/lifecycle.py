@@ -5,6 +5,7 @@ import os
 from stallscope.schema.records import RankSpec
 
 from .. import overrides
+from ..overrides import config_file
 from ..overrides.process import prepare
 from ..recording import identity, imports, stopping
 from ..recording import session as sessions
@@ -15,6 +16,8 @@ from . import ending, script
 def new_session(spec: RankSpec) -> Session:
     record = identity.new_record(os.getpid())
     prepare(spec.settings, record["effective"])
+    if spec.replaced:
+        config_file.redirect(spec.replaced, spec.settings, record["effective"])
     session = sessions.current = Session(spec, record)
     session.add_startup("import", spec.preloaded_import_ns)
     return session

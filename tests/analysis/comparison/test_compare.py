@@ -2,6 +2,7 @@ import csv
 import io
 
 import pytest
+import scipy.stats
 
 from benchmarks.synthetic import Job
 
@@ -25,7 +26,7 @@ def test_a_slowdown_is_charged_to_its_cause_in_every_format(cli, made_up):
     ("new", "repeats", "code", "conclusive", "said"),
     [
         (Job(compute_ms=60), 3, 1, True, "The gate failed"),
-        (Job(compute_ms=60), 1, 1, False, "Without repeats"),
+        (Job(compute_ms=60), 1, 1, False, "With too few repeats"),
         (Job(compute_ms=40), 3, 0, True, ""),
         (Job(compute_ms=51, noise=0.2), 3, 0, False, "passes only because the repeats cannot tell"),
     ],
@@ -37,6 +38,16 @@ def test_the_gate_says_how_far_the_repeats_bear_it_out(cli, made_up, new, repeat
     assert (done.code, gate["passed"], gate["conclusive"]) == (code, code == 0, conclusive)
     assert said in done.err
     assert (" gate " in done.err) == bool(said)
+
+
+def test_an_open_gate_says_how_many_repeats_would_settle_it(cli, made_up):
+    runs = made_up(Job(), repeats=3), made_up(Job(compute_ms=51, noise=0.2), repeats=3)
+    done = cli("compare", *runs, "--fail-if-slower", "5%", "-f", "json")
+    needed, (low, high) = done.json["gate"]["repeats_needed"], done.json["slowdown_interval"]
+    spread = (high - low) / 2 * 3**0.5 / scipy.stats.t.ppf(0.975, 2)
+    fewer, enough = (scipy.stats.t.ppf(0.975, n - 1) * spread / n**0.5 for n in (needed - 1, needed))
+    assert enough <= done.json["slowdown"] < fewer
+    assert f"about {needed} repeats of each" in done.err
 
 
 def test_configs_can_be_chosen_and_a_silent_choice_draws_a_warning(cli, three_configs):

@@ -3,7 +3,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallscope.orchestrator.sweep.plan import Plan, describe, make_plan
+from stallscope.orchestrator.sweep.description import describe
+from stallscope.orchestrator.sweep.plan import Plan, make_plan
 from stallscope.settings import normalise, parse_settings
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)

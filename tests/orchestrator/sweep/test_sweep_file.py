@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 from stallscope.errors import InputError
 from stallscope.orchestrator.sweep import reference
-from stallscope.orchestrator.sweep.plan import describe
+from stallscope.orchestrator.sweep.description import describe
 from stallscope.orchestrator.sweep.reader import plan_from_file
 from stallscope.settings import environment, script_args
 

@@ -1,0 +1,5 @@
+defaults:
+  - model: small
+  - _self_
+data:
+  batch_size: 4
