@@ -14,6 +14,7 @@ from ..data.stacks import stack_samples
 from ..data.trial import Columns, StoredTrial, arrays
 from . import critical_path, profiled
 from .collectives import Matched, match
+from .crowding import charge_crowding, host_loads
 from .grid import Grid, measured_grid
 from .mesh import MESH_COLUMNS, Mesh, attribute, is_mesh
 from .own_time import own_time_ms, queued_share
@@ -196,6 +197,7 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     explained = np.bincount(step, sum(charged, np.zeros(len(step))))
     charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))
     charges["step"], charges["rank"] = grid.steps[step], ranks
+    charge_crowding(host_loads(trial, grid, own, arrays(batches)), grid, charges, float(lengths.mean()))
     tables = recorded, own, arrays(batches), matched
     return Budget(trial.id, grid, complete, *tables, last, charges, lengths, samples, mesh)
 

@@ -1,7 +1,7 @@
 """From the time lost in each stack to the report's lines, folded stacks and split of compute."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import pandas as pd
 from stallscope.schema import stacks as names
 from stallscope.schema.causes import CAUSE_OF_PART
 from stallscope.schema.lines import ComputeSplit, FoldedStack, Line, ModuleTime, Place
+from stallscope.schema.observed import ANOMALY_DETECTION
 from stallscope.schema.report import Times
 from stallscope.schema.stacks import HOLDS_GIL, MODEL, PACKAGE, RUNNING, TRAINING, USER, WORKER
 
@@ -42,6 +43,7 @@ class _Loss(NamedTuple):
     cause: str
     thread: str
     ms: float
+    part: str = ""
 
 
 class LineAnalysis:
@@ -69,6 +71,31 @@ class LineAnalysis:
         rows = lost[(lost["state"] == HOLDS_GIL) & (lost["part"] == "blocked")]
         return self._lines(self._losses(rows), self._budget.step_ms)
 
+    def largest_line(self, *parts: str) -> Line | None:
+        """The line that these parts lost most to, if it has enough of them to stand for them."""
+        lines = self._lines((loss for loss in self._all_losses if loss.part in parts), self._budget.step_ms)
+        return lines[0] if lines and lines[0].ms >= _WHERE_SHARE * self._budget.part_ms(*parts) else None
+
+    def lines_calling(self, *functions: str, parts: Sequence[str] = ()) -> list[Line]:
+        """The lines beneath which the step lost time in these library functions: of these parts, or of any."""
+        charged = (loss for loss in self._all_losses if not parts or loss.part in parts)
+        losses = (loss for loss in charged if any(frame.name in functions for frame in loss.stack))
+        return self._lines(losses, self._budget.step_ms)
+
+    @cached_property
+    def validation_place(self) -> Place | None:
+        """The outermost line of the user's that only validation runs."""
+        if (samples := self._budget.samples) is None:
+            return None
+        rows = samples[(samples["phase"] == names.VALIDATION) & (samples["thread"] == TRAINING)]
+        rows = rows[rows["rank"] == rows["rank"].min()].groupby(["rank", "frame"])["ms"].sum().reset_index()
+        stacks = ((self._stack(row), row.ms) for row in rows.itertuples())
+        own = (
+            ([each for each in stack if each.origin == USER and each not in self._entries], ms) for stack, ms in stacks
+        )
+        weighted = [(frames[0], ms) for frames, ms in own if frames]
+        return Place(*_largest(weighted)[:3]) if weighted else None
+
     @cached_property
     def stacks(self) -> list[FoldedStack]:
         """A stack that is too small to list is counted with its caller."""
@@ -76,7 +103,7 @@ class LineAnalysis:
             return []
         levels: dict[int, Counter[tuple[str, ...]]] = defaultdict(Counter)
         left = {cause: ms for cause, ms in self._budget.causes_ms.items() if ms}
-        for stack, cause, _, ms in self._losses(self._lost):
+        for stack, cause, _, ms in (loss[:4] for loss in self._all_losses):
             levels[len(stack)][cause, *(frame.label for frame in stack)] += ms  # type: ignore[assignment]
         folded = []
         for depth in range(max(levels, default=0), 0, -1):
@@ -150,12 +177,24 @@ class LineAnalysis:
         scale = lost.groupby("part")["ms"].sum() / kept.groupby("part")["ms"].sum()
         return kept.assign(ms=kept["ms"] * kept["part"].map(scale))
 
+    @cached_property
+    def _all_losses(self) -> list[_Loss]:
+        return [] if self._budget.samples is None else list(self._losses(self._lost))
+
+    @cached_property
+    def _anomaly_line(self) -> Frame | None:
+        """The line that turned anomaly detection on."""
+        for record in self._trial.ranks.values():
+            if site := record.get("observed", {}).get("debug_modes", {}).get(ANOMALY_DETECTION, {}).get("site"):
+                return Frame(site["file"], site["line"], site["function"], "", USER, site["source"])
+        return None
+
     def _stack(self, row: Any) -> Stack:
         return self._stacks_of(row.rank).get(row.frame, ())
 
     def _losses(self, lost: pd.DataFrame) -> Iterator[_Loss]:
         for row in lost.itertuples():
-            yield _Loss(self._stack(row), CAUSE_OF_PART[row.part], row.thread, float(row.ms))
+            yield _Loss(self._stack(row), CAUSE_OF_PART[row.part], row.thread, float(row.ms), row.part)
 
     @cached_property
     def _by_stack(self) -> list[Any]:
@@ -193,6 +232,8 @@ class LineAnalysis:
 
     def _place(self, stack: Stack, thread: str) -> tuple[Frame, str | None] | None:
         """A stack's line, and the call beneath it."""
+        if self._anomaly_line and any(frame.name == names.ANOMALY_RECORDER for frame in stack):
+            return self._anomaly_line, names.ANOMALY_RECORDER
         if (index := self._index_of_place(stack)) is not None:
             beneath = stack[index + 1 :]
             undecorated = [frame for frame in beneath if "<locals>" not in frame.function]

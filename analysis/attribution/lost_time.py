@@ -61,17 +61,18 @@ def _claims(samples: pd.DataFrame, *, on_gpu: bool) -> Iterator[_Claim]:
     on_the_side = between | (in_passes & (work == SIDE_WORK))
     holding = (state == HOLDS_GIL) & (phase != "comm")
 
-    yield _Claim(("preprocess", "loader_runq"), making & ~blocked)
+    yield _Claim(("preprocess", "loader_runq", "decode_runq"), making & ~blocked)
     yield _Claim(("loader_storage", "input_other"), making & blocked)
     yield _Claim(("sampler",), loading & (work == names.SAMPLER) & running)
     yield _Claim(("sampler_blocked",), loading & (work == names.SAMPLER) & blocked)
-    yield _Claim(("worker_start", "batch_transfer"), loading & work.isna())
+    yield _Claim(("worker_start", "batch_transfer", "transfer_runq"), loading & work.isna())
     yield _Claim(("host",), (between if on_gpu else on_the_side) & running, ("host",))
     waiting = (on_the_side | (main & (phase == "loss"))) & blocked
     yield _Claim(("blocked",), waiting | holding, ("blocked", "read"))
     yield _Claim(("read",), (between | in_passes) & blocked, ("blocked", "read"))
-    writing = main & (phase == "checkpoint")  # a large write by any other call is stored as a checkpoint too
-    yield _Claim(("checkpoint",), writing if writing.any() else between, ("checkpoint", "host", "blocked"))
+    saving = main & (phase == "checkpoint")  # the wait for a large write by any other call is stored so too
+    yield _Claim(("checkpoint",), saving if saving.any() else between & blocked, ("checkpoint", "blocked"))
+    yield _Claim(("serialize",), saving & running, ("serialize",))
     for part in ("gc", "h2d", "cuda_context"):
         yield _Claim((part,), main & (phase == part), (part,))
     yield _Claim(("launch",), in_passes & running, ("launch", "compute"))

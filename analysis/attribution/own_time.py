@@ -18,6 +18,9 @@ def own_time_ms(
     """Milliseconds, rank x step, for each part that was measured. `steps_ms` is the steps table, laid out."""
     stored = {part: column.removesuffix("_ns") for part, column in STORED_PARTS.items()}
     parts = {part: steps_ms[name] for part, name in stored.items() if name in steps_ms}
+    if "checkpoint" in parts and "checkpoint_blocked" in steps_ms:
+        blocked = np.minimum(parts["checkpoint"], steps_ms["checkpoint_blocked"])
+        parts["checkpoint"], parts["serialize"] = blocked, parts["checkpoint"] - blocked
     compute = [steps_ms[phase] for phase in ("forward", "backward") if phase in steps_ms]
     if "optimizer" in steps_ms:  # it runs after a step's last collective, so it delays the next step's
         compute.append(np.roll(steps_ms["optimizer"], 1, axis=1))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from stallscope.schema.stacks import LIBRARY, MODEL, SIDE_WORK
+from stallscope.schema.stacks import LIBRARY
 from stallscope.store.parquet import read_tables
 
 from .trial import StoredTrial
@@ -39,9 +39,6 @@ def stack_samples(trial: StoredTrial) -> pd.DataFrame | None:
         return None
     samples["ms"] = samples.pop("weight_ns") / 1e6
     samples["frame"] = samples["frame"].fillna(-1).astype(int)
-    # A gradient hook may change the gradient, so its stack does not show that the model could do without it.
-    in_hook = (samples["phase"] == "backward") & (samples["work"] == SIDE_WORK)
-    samples["work"] = samples["work"].astype(object).mask(in_hook, MODEL).astype("category")
     return samples
 
 

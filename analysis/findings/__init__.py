@@ -2,14 +2,39 @@
 
 from stallscope.schema.report import Finding
 
-from . import cpu, gil, gpu_setup, gpu_steps, host, inputs, loader_pace, memory, network, parallel, setup, stragglers
+from . import (
+    cpu,
+    epochs,
+    exchange,
+    gil,
+    gpu_setup,
+    gpu_steps,
+    host,
+    inputs,
+    loader_pace,
+    memory,
+    modes,
+    network,
+    parallel,
+    recompiles,
+    setup,
+    slow_setup,
+    stragglers,
+    validation,
+    workers,
+)
 from .finding import Evidence
 from .kinds import KINDS
+from .precedence import leading, without_explained
 
-__all__ = ["KINDS", "Evidence", "by_weight", "findings_of", "weight"]
+__all__ = ["KINDS", "Evidence", "by_weight", "findings_of", "leading", "weight"]
 
 _TIMED_RULES = (
     inputs.find,
+    workers.find,
+    epochs.find,
+    validation.find,
+    exchange.find,
     loader_pace.find,
     cpu.find,
     network.find,
@@ -19,14 +44,14 @@ _TIMED_RULES = (
     gil.find,
     gpu_steps.find,
 )
-_UNTIMED_RULES = (memory.find, setup.find, gpu_setup.find)
+_UNTIMED_RULES = (memory.find, setup.find, gpu_setup.find, modes.find, recompiles.find, slow_setup.find)
 
 
 def findings_of(evidence: Evidence) -> list[Finding]:
     found = [finding for rule in _UNTIMED_RULES for finding in rule(evidence)]
     if timed := evidence.timed():
         found += [finding for rule in _TIMED_RULES for finding in rule(timed)]
-    return by_weight(found)
+    return by_weight(without_explained(found))
 
 
 def by_weight(findings: list[Finding]) -> list[Finding]:

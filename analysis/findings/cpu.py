@@ -9,11 +9,13 @@ from stallscope.schema.report import Finding
 from stallscope.settings.kinds import core_list
 
 from .. import wording
-from .finding import TimedEvidence, finding
+from ..data.trial import StoredTrial
+from .finding import SMALL_SLOWDOWN, TimedEvidence, finding
+from .pools import limiting_advice, pool_names
 
 
 class Cores(NamedTuple):
-    """The cores of the most starved rank, and the ranks on its host that share them."""
+    """A rank's cores, and the ranks on its host that share them."""
 
     host: str
     affinity: list[int]
@@ -27,8 +29,14 @@ class Cores(NamedTuple):
 
 
 def cores_of(evidence: TimedEvidence) -> Cores | None:
-    budget, records = evidence.budget, evidence.trial.ranks
-    worst = records.get(int(budget.grid.ranks[budget.own_ms(*parts_of("cpu_contention")).argmax()]), {})
+    """Those of the most starved rank."""
+    budget = evidence.budget
+    return cores_at(evidence.trial, int(budget.grid.ranks[budget.own_ms(*parts_of("cpu_contention")).argmax()]))
+
+
+def cores_at(trial: StoredTrial, rank: int) -> Cores | None:
+    records = trial.ranks
+    worst = records.get(rank, {})
     if not (cpu := worst.get("cpu")) or not cpu["affinity"]:
         return None
     local = (record for record in records.values() if record.get("host") == worst.get("host"))
@@ -37,7 +45,7 @@ def cores_of(evidence: TimedEvidence) -> Cores | None:
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
-    if evidence.notable("too_few_cores", share=0.1) and (cores := cores_of(evidence)):
+    if evidence.notable("too_few_cores", share=SMALL_SLOWDOWN) and (cores := cores_of(evidence)):
         yield evidence.costing(_explain(evidence, cores))
 
 
@@ -65,6 +73,12 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         threads = max(1, int(cores.usable // cores.ranks))
         advice = f"Set OMP_NUM_THREADS={threads}, or call torch.set_num_threads({threads})."
         return finding("too_many_threads", summary, advice, {"cpu.threads": threads}, **facts)
+    pools = next((each["pools"] for each in evidence.observed.values() if "pools" in each), None)
+    if pools and cores.threads < pools["threads"] and cores.ranks * pools["threads"] > cores.usable:
+        summary = f"{wording.counted(cores.ranks, 'rank')} with {pools['threads']} threads of {pool_names(pools)} each"
+        limit = max(1, int(cores.usable // cores.ranks))
+        advice, settings = limiting_advice(pools, limit, "at the start of the script", evidence.observed)
+        return finding("too_many_threads", f"{summary} on {supply}.", advice, settings, **facts)
     if cores.usable < min(allowed, wanted):
         return finding("cpu_quota", summary, "Raise the container's or the scheduler's CPU limit.", **facts)
     if allowed < min(wanted, facts["logical_cores"] or 0):

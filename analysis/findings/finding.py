@@ -8,9 +8,11 @@ from stallscope.schema import Settings
 from stallscope.schema.causes import CAUSE_OF_PART
 from stallscope.schema.gpu_report import GpuSummary
 from stallscope.schema.lines import Line
+from stallscope.schema.observed import Observed
 from stallscope.schema.report import Finding, Traffic
 
 from ..attribution.budget import Budget
+from ..attribution.lines import LineAnalysis
 from ..attribution.verdict import culprit_of
 from ..data.nodes import NodeUse
 from ..data.trial import StoredTrial
@@ -26,39 +28,67 @@ def finding(kind: str, summary: str, next_step: str, settings: Settings | None =
     return Finding(kind=kind, summary=summary, evidence=evidence, next_step=next_step, settings=settings or {})
 
 
+class _Readings:
+    """What both kinds of evidence offer, from the ranks' records and their sampled stacks."""
+
+    trial: StoredTrial
+    sampled: LineAnalysis | None
+
+    @property
+    def observed(self) -> dict[int, Observed]:
+        """By rank."""
+        return {rank: record["observed"] for rank, record in self.trial.ranks.items() if "observed" in record}
+
+    @property
+    def gil_holders(self) -> Sequence[Line]:
+        return self.sampled.gil_holders if self.sampled else ()
+
+    def largest_line(self, *parts: str) -> Line | None:
+        """The line that these parts of the budget lost most to, if it has enough of them to stand for them."""
+        return self.sampled.largest_line(*parts) if self.sampled else None
+
+    def lines_calling(self, *functions: str, parts: Sequence[str] = ()) -> list[Line]:
+        """The lines beneath which the step lost time in these library functions, with that time."""
+        return self.sampled.lines_calling(*functions, parts=parts) if self.sampled else []
+
+    def ms_inside(self, *functions: str) -> float:
+        return sum(line.ms for line in self.lines_calling(*functions))
+
+
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(_Readings):
     trial: StoredTrial
     nodes: NodeUse
     maybe_budget: Budget | None
     traffic: Traffic | None
     gpu: GpuSummary | None = None
-    gil_holders: Sequence[Line] = ()
+    sampled: LineAnalysis | None = None
 
     def timed(self) -> "TimedEvidence | None":
         if self.maybe_budget is None or any(record.get("unsupported") for record in self.trial.ranks.values()):
             return None
-        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic, self.gpu, self.gil_holders)
+        return TimedEvidence(self.trial, self.nodes, self.maybe_budget, self.traffic, self.gpu, self.sampled)
 
 
 @dataclass(frozen=True)
-class TimedEvidence:
+class TimedEvidence(_Readings):
     trial: StoredTrial
     nodes: NodeUse
     budget: Budget
     traffic: Traffic | None
     gpu: GpuSummary | None = None
-    gil_holders: Sequence[Line] = ()
+    sampled: LineAnalysis | None = None
 
     def notable(self, kind: str, share: float = _NOTABLE_SHARE) -> bool:
         """Whether the parts of this kind of finding take at least this share of the step."""
         return self.budget.part_ms(*KINDS[kind].parts) >= share * self.budget.step_ms > 0
 
     def costing(self, found: Finding, *parts: str) -> Finding:
-        """Puts the parts of the finding's kind at stake, or else these, and names whose they are."""
+        """Puts the parts of the finding's kind at stake, or else these, and names their rank and their line."""
         parts = parts or KINDS[found.kind].parts
         found.cause, found.at_stake_ms = CAUSE_OF_PART[max(parts, key=self.budget.part_ms)], self.budget.part_ms(*parts)
         found.rank, found.host = culprit_of(self.trial, self.budget, *parts)
+        found.where = line.place if (line := self.largest_line(*parts)) else None
         return found
 
     @property

@@ -27,5 +27,5 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         function=line.function,
     )
     found = evidence.costing(found)
-    found.at_stake_ms, found.rank = lost, line.rank
+    found.at_stake_ms, found.rank, found.where = lost, line.rank, line.place
     yield found

@@ -5,15 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from stallscope.schema import CAUSES
+from stallscope.schema.causes import parts_of
 from stallscope.schema.report import Finding
 
 from .. import wording
-from .finding import TimedEvidence, finding
+from .finding import SMALL_SLOWDOWN, TimedEvidence, finding
+from .places import most_of_it, short
 
 _STALL_FACTOR = 3  # times the median step
 _RARE_SHARE = 0.2
 _NOTABLE_SHARE = 0.05
-_MODEL_BLOCKED_SHARE = 0.1  # a training thread also waits a little for its intra-op threads
+_OBJECT_COLLECTIVES = tuple(
+    f"torch.distributed.distributed_c10d.{name}"
+    for name in ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list")
+)
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
@@ -28,14 +33,31 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         longest = float(own["blocked"].max())
         summary = (
             f"Code between the passes blocks for up to {wording.ms(longest)} in a step: a logger, a lock, a sleep."
-        )
+        ) + most_of_it(evidence.largest_line("blocked"), evidence.budget.part_ms("blocked"))
         advice = "Log less often, or from a background thread."
         yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest))
     if evidence.notable("python_overhead", share=_NOTABLE_SHARE):
         yield evidence.costing(_python_overhead(evidence))
-    if evidence.budget.model_blocked_ms >= _MODEL_BLOCKED_SHARE * evidence.budget.step_ms > 0:
+    if evidence.budget.model_blocked_ms >= SMALL_SLOWDOWN * evidence.budget.step_ms > 0:
         yield _blocked_in_model(evidence)
+    yield from _object_collectives(evidence)
     yield from _rare_stalls(evidence)
+
+
+def _object_collectives(evidence: TimedEvidence) -> Iterator[Finding]:
+    """Only the time outside the collectives counts, since a rank may wait in them for any late peer."""
+    lines = evidence.lines_calling(*_OBJECT_COLLECTIVES, parts=parts_of("host"))
+    if (pickling_ms := sum(line.ms for line in lines)) < _NOTABLE_SHARE * evidence.budget.step_ms or not lines:
+        return
+    found = finding(
+        "object_collectives",
+        f"Pickling and unpickling Python objects for the collective at {short(lines[0])} takes "
+        f"{wording.ms(pickling_ms)} a step.",
+        "Put the numbers into one tensor and all-reduce or all-gather that, or exchange them less often.",
+        call=lines[0].callee,
+    )
+    found.cause, found.at_stake_ms, found.where = "host", pickling_ms, lines[0].place
+    yield found
 
 
 def _blocked_in_model(evidence: TimedEvidence) -> Finding:
@@ -67,10 +89,11 @@ def _python_overhead(evidence: TimedEvidence) -> Finding:
         )
         if "launch" in evidence.budget.own:
             summary = f"The GPU is idle for {wording.ms(spent)} a step while the host runs Python between the passes."
-            advice = "Profile the loop's body with py-spy. Compute metrics and read results back less often."
+            advice = "Compute metrics and read results back less often."
     else:
         summary = f"Python outside the model, the loader and the optimizer runs for {wording.ms(spent)} a step."
-        advice = "Look at the report's lines, and compute metrics less often."
+        advice = "Make that work cheaper, or do it less often than every step."
+    summary += most_of_it(evidence.largest_line("host"), spent)
     return finding("python_overhead", summary, advice, host_ms=spent)
 
 

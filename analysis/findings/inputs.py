@@ -13,6 +13,7 @@ from ..attribution.input_waits import SAMPLER_COLUMNS
 from ..attribution.read_limit import AT_LIMIT, bytes_per_step, read_limits
 from .cpu import cores_of
 from .finding import TimedEvidence, finding
+from .places import most_of_it
 
 
 def find(evidence: TimedEvidence) -> Iterator[Finding]:
@@ -74,14 +75,21 @@ def _storage(evidence: TimedEvidence) -> Finding:
 
 
 def _checkpoints(evidence: TimedEvidence) -> Finding:
-    recorded = evidence.budget.recorded
-    spent = recorded["checkpoint"].max(axis=0)
+    budget = evidence.budget
+    spent = budget.recorded["checkpoint"].max(axis=0)
     writes = int((spent > 0.1 * spent.max()).sum())
-    each_ms, each_bytes = float(spent.sum() / writes), float(recorded["write_bytes"].max(axis=0).sum() / writes)
+    each_ms = float(spent.sum() / writes)
+    each_bytes = float(budget.recorded["write_bytes"].max(axis=0).sum() / writes)
+    on_core = budget.part_ms("serialize") / budget.part_ms("serialize", "checkpoint")
+    summary = f"{writes} of {len(spent)} steps wait {wording.ms(each_ms)} for "
+    summary += f"{wording.size(each_bytes)} to be written." if each_bytes else "a checkpoint to be saved."
+    disk = "to a faster disk, "
+    if on_core > 0.5:
+        summary, disk = f"{summary} {on_core:.0%} of that is CPU time, so a faster disk would not help much.", ""
     return finding(
         "checkpoint_writes",
-        f"{writes} of {len(spent)} steps wait {wording.ms(each_ms)} for {wording.size(each_bytes)} to be written.",
-        "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save).",
+        summary,
+        f"Save less often, {disk}or in the background (torch.distributed.checkpoint.async_save).",
         writes=writes,
         write_ms=each_ms,
         write_bytes=each_bytes,
@@ -97,11 +105,14 @@ def _preprocessing(evidence: TimedEvidence) -> Finding:
     room = int(cores.usable / cores.ranks) - (0 if on_gpu else 1) if cores else 0
     wanted = min(math.ceil(cpu_ms / rest_ms), room)
     summary = f"A step's batches take {wording.ms(cpu_ms)} of CPU time, with {wording.counted(workers, 'worker')}."
+    line = evidence.largest_line("preprocess", "decode_runq")
+    summary += most_of_it(line, budget.part_ms("preprocess", "decode_runq"))
+    advice = "Make the work cheaper, or do it once, ahead of training."
+    if line and (line.callee or "").endswith(".__init__"):
+        advice = f"If {str(line.callee).split('.')[-2]} is built anew for every sample, build it once in each process."
     facts = {"cpu_ms_per_step": cpu_ms, "workers": workers, "spare_cores_per_rank": max(room, 0)}
     if wanted > workers and any(loader["kind"] == "DataLoader" for _, loader in evidence.trial.training_loaders()):
-        advice = "Cheaper batches would help: decode or resize once, ahead of training."
         return finding("heavy_preprocessing", summary, advice, {"loader.num_workers": wanted}, **facts)
-    advice = "Make the work cheaper: decode or resize once, ahead of training."
     advice += " Or move it into DataLoader workers." * (room > workers)
     return finding("heavy_preprocessing", summary, advice, **facts)
 

@@ -3,25 +3,53 @@
 from stallscope.schema.causes import parts_of
 
 _READING, _STARVED = ("loader_storage", "read"), parts_of("cpu_contention")
+_DECODING, _SENDING = ("preprocess", "decode_runq"), ("batch_transfer", "transfer_runq")
+_NO_CORE = ("too_few_cores", "busy_neighbours")
+_SLOW_INPUT = ("heavy_preprocessing", "slow_sampler", "input_wait", "slow_storage")
 
 
 class Kind:
-    """`parts` are the parts of the budget that a finding of this kind puts at stake, if it is about any."""
+    """`parts` are the parts of the budget that a finding of this kind puts at stake, if it is about any.
 
-    def __init__(self, meaning: str, *parts: str) -> None:
-        self.meaning, self.parts = meaning, parts
+    It takes the place of the more general kinds that it `explains`. One that `opens` is stated at the top of a report
+    whatever the verdict is.
+    """
+
+    def __init__(self, meaning: str, *parts: str, explains: tuple[str, ...] = (), opens: bool = False) -> None:
+        self.meaning, self.parts, self.explains, self.opens = meaning, parts, explains, opens
 
 
 KINDS = {
     "slow_storage": Kind("Reading samples waits for storage.", *_READING),
     "page_faults": Kind("Memory-mapped data is not in the page cache.", *_READING),
-    "checkpoint_writes": Kind("The loop waits for files to be written.", "checkpoint"),
+    "checkpoint_writes": Kind("The loop waits for files to be written.", "checkpoint", "serialize"),
     "heavy_preprocessing": Kind("Making batches takes more CPU time than the workers can hide.", "preprocess"),
+    "decoding_fills_cores": Kind(
+        "Making batches needs more cores than the node has.", *_DECODING, explains=("heavy_preprocessing", *_NO_CORE)
+    ),
+    "worker_threads": Kind(
+        "BLAS, OpenMP or OpenCV runs several threads in each loader worker, and they outnumber the cores.",
+        *_DECODING,
+        *_STARVED,
+        explains=("heavy_preprocessing", "decoding_fills_cores", "cpu_quota", "narrow_affinity", *_NO_CORE),
+        opens=True,
+    ),
     "slow_sampler": Kind(
         "Choosing each batch's indices takes time, which workers cannot hide.", "sampler", "sampler_blocked"
     ),
     "worker_restarts": Kind("Loader workers start again in every epoch.", "worker_start"),
     "batch_transfer": Kind("Moving finished batches from the workers to the rank is slow.", "batch_transfer"),
+    "many_small_tensors": Kind(
+        "Each batch holds many small tensors, which a worker shares one by one.",
+        *_SENDING,
+        explains=("batch_transfer", *_NO_CORE),
+        opens=True,
+    ),
+    "epoch_start_stall": Kind(
+        "The job stalls as each epoch begins.",
+        explains=(*_SLOW_INPUT, "python_overhead", "blocking_call", "rare_stalls"),
+        opens=True,
+    ),
     "input_wait": Kind("The loader blocks on something that is not a disk.", "input_other"),
     "short_trial": Kind("The loader is slower than the steps, which ran on batches that were queued earlier."),
     "cpu_quota": Kind("A CPU quota holds the job back.", *_STARVED),
@@ -44,6 +72,22 @@ KINDS = {
     "gil_held": Kind("Another thread holds the GIL, and the training thread waits for it.", "blocked"),
     "blocked_in_model": Kind("Something inside the model's calls blocks, and counts as compute."),
     "python_overhead": Kind("Python between the passes takes time.", "host"),
+    "object_collectives": Kind(
+        "Python objects are pickled for a collective in every step.", "host", explains=("python_overhead",), opens=True
+    ),
+    "recompiles": Kind(
+        "torch.compile compiles again after warm-up, or has reached its limit of recompiles.",
+        "host",
+        explains=("python_overhead", "rare_stalls"),
+        opens=True,
+    ),
+    "anomaly_detection": Kind("Autograd's anomaly detection is on.", explains=("python_overhead",), opens=True),
+    "debug_mode": Kind("A debugging variable such as `CUDA_LAUNCH_BLOCKING` is set, or a profiler is on.", opens=True),
+    "needless_unused_search": Kind("DDP has `find_unused_parameters=True`, and no parameter is unused.", opens=True),
+    "validation_on_one_rank": Kind("Some ranks wait while another validates.", opens=True),
+    "frequent_validation": Kind("Validation takes a large share of the time.", opens=True),
+    "no_gradient_exchange": Kind("Several ranks never exchange gradients, so each trains its own model.", opens=True),
+    "slow_setup": Kind("One line, or too many threads, makes the script's set-up slow.", opens=True),
     "rare_stalls": Kind("A few long steps weigh on the mean."),
     "memory_growth": Kind("Loader workers' memory grows."),
     "shm_nearly_full": Kind("`/dev/shm` is close to full."),

@@ -11,6 +11,7 @@ from stallscope.units import parse_bandwidth
 
 from .. import wording
 from ..attribution.budget import parts_of
+from ..attribution.exchange import trains_apart
 from .model import StepModel
 from .sampling import stays_on_one_machine
 from .scenario import Scenario
@@ -86,6 +87,14 @@ def _lacking_shape(model: StepModel, settings: Settings) -> str | None:
         return None
     if ranks > MOST_RANKS:
         return f"that makes {ranks} ranks, and the model goes up to {MOST_RANKS}"
+    if (
+        trains_apart(model.recording.trial, model.recording.budget)
+        and "network.sync" not in model.recording.trial.settings
+    ):
+        return (
+            "the run's ranks never exchanged gradients, so each trains a model of its own and the run shows no "
+            "traffic. Train through DistributedDataParallel, and record it again"
+        )
     if model.link.ranks == 1 and not model.link.payload_bytes:
         return "the run has one rank and no DDP model, so it shows no traffic. Record it with two ranks"
     if model.link.ranks == 1 and "network.bandwidth" not in settings:

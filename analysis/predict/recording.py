@@ -20,7 +20,7 @@ from ..data.trial import Columns, StoredTrial
 
 COMPUTE = ("forward", "backward", "optimizer")
 PYTHON = ("host", "launch", "gc", "sampler")
-WAITS = ("read", "checkpoint", "blocked", "h2d", "cuda_context", "sampler_blocked")
+WAITS = ("read", "checkpoint", "serialize", "blocked", "h2d", "cuda_context", "sampler_blocked")
 INPUT = tuple(part for part in INPUT_PARTS if part not in SAMPLER_PARTS)  # the sampler stays in the rank
 _FETCH = {"fetch_cpu": "fetch_cpu_ns", "fetch_storage": "fetch_storage_ns", "fetch_blocked": "fetch_blocked_ns"}
 

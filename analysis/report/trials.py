@@ -42,7 +42,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         cuda_startup_ms=cuda_startup_ms,
         verdict=verdict_of(trial, budget),
         startup_verdict=startup_verdict(startup_ms),
-        findings=findings_of(Evidence(trial, nodes, budget, network, gpu, sampled.gil_holders if sampled else ())),
+        findings=findings_of(Evidence(trial, nodes, budget, network, gpu, sampled)),
         network=network,
         memory=memory_use(trial, nodes),
         gpu=gpu,

@@ -10,12 +10,14 @@ from ..recording.timeline import (
     BACKWARD,
     BLOCKED,
     CHECKPOINT,
+    CHECKPOINT_BLOCKED,
     COMM,
     CUDA_CONTEXT,
     DATA,
     FORWARD,
     H2D,
     HOST,
+    INPUT_ELEMENTS,
     LAUNCH,
     LOSS,
     MODEL_BLOCKED,
@@ -64,7 +66,7 @@ def device_totals(host_totals: list[int], segments: list[Segment], syncing_phase
     `syncing_phases` are those with syncs inside operators. There the GPU catches up whichever is the limit.
     """
     totals = [0] * len(host_totals)
-    for count in (READ_BYTES, WRITE_BYTES, SAMPLES):
+    for count in (READ_BYTES, WRITE_BYTES, CHECKPOINT_BLOCKED, INPUT_ELEMENTS, SAMPLES):
         totals[count] = host_totals[count]
     for segment in segments:
         phase = segment.phase

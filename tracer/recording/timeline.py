@@ -17,6 +17,7 @@ RUNQ, READ, BLOCKED, MODEL_BLOCKED = map(TOTALS.index, ("runq_ns", "read_ns", "b
 READ_BYTES, WRITE_BYTES = map(TOTALS.index, ("read_bytes", "write_bytes"))
 SAMPLES, VALIDATION = map(TOTALS.index, ("samples", "validation_ns"))
 LAUNCH, CUDA_CONTEXT = map(TOTALS.index, ("launch_ns", "cuda_context_ns"))
+CHECKPOINT_BLOCKED, INPUT_ELEMENTS = map(TOTALS.index, ("checkpoint_blocked_ns", "input_elements"))
 MODEL = (FORWARD, BACKWARD, OPTIMIZER)
 
 # Reading the kernel's counters costs some microseconds, so a span shorter than this counts as spent on a core.
@@ -107,7 +108,9 @@ class Timeline:
         totals[RUNQ] += runq
         span -= runq
         if phase == CHECKPOINT or (phase <= LOSS and written >= _LARGE_WRITE_BYTES):
-            totals[CHECKPOINT] += span
+            totals[phase] += span - blocked
+            totals[CHECKPOINT] += blocked
+            totals[CHECKPOINT_BLOCKED] += blocked
             totals[WRITE_BYTES] += written
         elif storage:
             totals[READ] += storage
