@@ -1,0 +1,133 @@
+"""The budget of a traced job's wall time, from its first attempt's start to its last one's end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import asdict
+
+from stallscope.schema.causes import parts_of
+from stallscope.schema.hangs import Hang
+from stallscope.schema.report import ConfigReport, TrialReport
+from stallscope.schema.wall_time import WALL_PARTS, WallTime
+from stallscope.store.hangs import read_hangs
+from stallscope.store.parquet import read_tables
+
+from ..data.trial import StoredTrial
+from .budget import Budget
+
+
+class Attempt(NamedTuple):
+    """An attempt's own parts in seconds, and its first and last sign of life on each host's clock."""
+
+    parts: dict[str, float]
+    began_ns: dict[str, int]
+    ended_ns: dict[str, int]
+
+
+def attempt_of(trial: StoredTrial, budget: Budget | None) -> Attempt | None:
+    """It is timed on the clock of its first rank with steps. None where the ranks' start was not recorded."""
+    records = {rank: record for rank, record in trial.ranks.items() if "started_ns" in record}
+    rank = int(budget.grid.ranks[0]) if budget else min(records, default=0)
+    if rank not in records or (trial.window and not budget):
+        return None
+    host = records[rank].get("host", "")
+    began = _by_host(((each.get("host", ""), each["started_ns"]) for each in records.values()), "min")
+    ended = _last_seen(trial)
+    parts, hangs = dict.fromkeys(WALL_PARTS, 0.0), read_hangs(trial.folder)
+    first_ns = last_ns = began[host]
+    if budget:
+        first_ns, last_ns, reached_ns = _measured_span(trial, rank, budget)
+        ended[host] = max(ended[host], reached_ns)
+        parts |= _in_steps(budget, (last_ns - first_ns) / 1e9, hangs)
+    if trial.window:
+        return Attempt(parts, {}, {})
+    after_s = (ended[host] - last_ns) / 1e9
+    stuck = next((hang for hang in hangs if not hang.recovered), None)
+    if stuck:
+        known_s = stuck.duration_s or 0
+        hung_s = max(known_s, after_s if budget else (ended[host] - (stuck.start_ns or ended[host])) / 1e9)
+        parts["hung"] += hung_s
+        after_s = max(0.0, after_s - hung_s)
+    elif budget and trial.status == "running":
+        after_s = 0  # these steps have not reached the folder yet
+    parts["startup"] = max(0.0, (first_ns - began[host]) / 1e9 + after_s)
+    for hang in hangs:
+        if hang.recovered and not (budget and hang.step in budget.grid.steps):
+            parts["hung"] += (hung_s := min(hang.duration_s or 0, parts["startup"]))
+            parts["startup"] -= hung_s
+    return Attempt(parts, began, ended)
+
+
+def add_wall_times(
+    configs: Sequence[ConfigReport], trials: Sequence[TrialReport], attempts: Mapping[str, Attempt | None]
+) -> None:
+    """Give each attempt its wall time with the wait before it, and its config their sum."""
+    for config in configs:
+        before, times = None, []
+        for trial in sorted((each for each in trials if each.config == config.id), key=lambda each: each.repeat):
+            if attempt := attempts[trial.id]:
+                parts = attempt.parts | {"between_restarts": _gap_s(before.ended_ns, attempt.began_ns) if before else 0}
+                trial.wall_s, before = WallTime(total=sum(parts.values()), **parts), attempt
+                times.append(asdict(trial.wall_s))
+        if times:
+            config.wall_s = WallTime(**{name: sum(each[name] for each in times) for name in times[0]})
+
+
+def _by_host(times: Iterable[tuple[str, int]], how: str) -> dict[str, int]:
+    frame = pd.DataFrame(times, columns=["host", "time_ns"])
+    return {str(host): int(time_ns) for host, time_ns in frame.groupby("host")["time_ns"].agg(how).items()}
+
+
+def _last_seen(trial: StoredTrial) -> dict[str, int]:
+    """A job that was killed outright recorded no end. Its nodes' samples say how long it lived."""
+    records = [record for record in trial.ranks.values() if "started_ns" in record]
+    times = [(each.get("host", ""), each.get("last_seen_ns", each["started_ns"])) for each in records]
+    if any("last_seen_ns" not in record for record in records):
+        samples = trial.table("samples", ["host", "time_ns"]).group_by("host").aggregate([("time_ns", "max")])
+        times += [(row["host"], row["time_ns_max"]) for row in samples.to_pylist()]
+    return _by_host(times, "max")
+
+
+def _measured_span(trial: StoredTrial, rank: int, budget: Budget) -> tuple[int, int, int]:
+    """On this rank's clock: the start and the end of the measured steps, and the end of its own last step."""
+    columns = ["step", "start_ns", "step_ns", "validation_ns"]
+    table, _ = read_tables([trial.folder.file_of("steps", rank)], "steps", columns, steps=trial.window)
+    steps, starts, *lengths = (table[name].fill_null(0).to_numpy() for name in columns)
+    ends = starts + lengths[0] + lengths[1]
+    measured = (steps >= budget.grid.steps[0]) & (steps <= budget.grid.steps[-1])
+    return int(starts[measured].min()), int(ends[measured].max()), int(ends.max())
+
+
+def _in_steps(budget: Budget, span_s: float, hangs: list[Hang]) -> dict[str, float]:
+    """A hang that passed lies within a step, in whichever part of it grew."""
+    charges = budget.charges.groupby("step").sum(numeric_only=True)
+    steps = pd.DataFrame(
+        {
+            "compute": charges.reindex(columns=parts_of("compute")).sum(axis=1),
+            "checkpoints": charges.reindex(columns=["checkpoint"]).sum(axis=1),
+            "validation": budget.recorded.get("validation", np.zeros(budget.grid.shape)).max(axis=0),
+        },
+        dtype=float,
+    )
+    steps["stalls"] = budget.lengths - steps["compute"] - steps["checkpoints"]
+    steps /= 1000
+    parts = {str(name): float(seconds) for name, seconds in steps.sum().items()} | {"hung": 0.0}
+    for hang in hangs:
+        if hang.recovered and hang.step in steps.index:
+            # Ranks end a step at different times, so the wait may be in the next one on the others.
+            near = steps.loc[hang.step : hang.step + 1].sum()
+            hung_s = min(hang.duration_s or 0, float(near.max()))
+            parts[str(near.idxmax())] -= hung_s
+            parts["hung"] += hung_s
+    parts["stalls"] = max(0.0, span_s - sum(seconds for name, seconds in parts.items() if name != "stalls"))
+    return parts
+
+
+def _gap_s(ended_ns: Mapping[str, int], began_ns: Mapping[str, int]) -> float:
+    """By the clock of a host that was in both attempts. Without one, two hosts' clocks have to be compared."""
+    gaps = [began_ns[host] - ended_ns[host] for host in began_ns if host in ended_ns]
+    if not gaps and began_ns and ended_ns:
+        gaps = [int(np.median(list(began_ns.values())) - np.median(list(ended_ns.values())))]
+    return max(0.0, float(np.median(gaps)) / 1e9) if gaps else 0.0
