@@ -19,6 +19,7 @@ from stallscope.store.parquet import arrow_schema
 from .attribution.budget import budget_of
 from .attribution.grid import NS_PER_MS
 from .data.trial import load_run
+from .data.window import Steps, parse_window
 from .predict import predict_run
 from .render import document, terminal
 from .report import frames
@@ -32,9 +33,10 @@ _ATTRIBUTION = ["trial", "step", "cause", "part", "rank", "ms"]
 class Results:
     """A run folder as tidy frames. Each is made when it is first asked for. NaN means not measured."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], steps: Steps | None = None) -> None:
         self.path = Path(path).expanduser()
-        self._run = load_run(self.path)
+        self._window = parse_window(steps)
+        self._run = load_run(self.path, self._window)
 
     def __repr__(self) -> str:
         return f"<Results of {self.path}: {len(self._run.record['configs'])} configs, {len(self._run.trials)} trials>"
@@ -129,12 +131,13 @@ class Results:
         new_config: str | None = None,
     ) -> dict[str, Any]:
         """As `stallscope compare`, with this run as the base. Without `new`, both configs are this run's."""
+        windows = self._window, self._window if new is None else new._window if isinstance(new, Results) else None
         other = self.path if new is None else new.path if isinstance(new, Results) else Path(new).expanduser()
-        return to_builtins(compare_runs(self.path, other, base_config, new_config))
+        return to_builtins(compare_runs(self.path, other, base_config, new_config, windows))
 
     def predict(
         self, settings: Settings | None = None, *, without: str | Iterable[str] = (), config: str | None = None
     ) -> dict[str, Any]:
         """As `stallscope predict`: the step with these settings, or without these causes."""
         causes = (without,) if isinstance(without, str) else tuple(without)
-        return to_builtins(predict_run(self.path, settings, causes, config))
+        return to_builtins(predict_run(self.path, settings, causes, config, self._window))

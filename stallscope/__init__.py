@@ -11,10 +11,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 
-def load(path: str | os.PathLike[str]) -> "Results":
-    """Open a run folder as pandas frames: `configs`, `trials`, `steps`, `budgets` and `findings`."""
+def load(path: str | os.PathLike[str], steps: str | range | tuple[int, int] | None = None) -> "Results":
+    """Open a run folder as pandas frames: `configs`, `trials`, `steps`, `budgets` and `findings`.
+
+    `steps` confines it to a window of steps, such as "1000-2000".
+    """
     # Imported here and by name, because every traced rank imports this package and must not load pandas.
-    return importlib.import_module("stallscope.analysis.library").Results(path)
+    return importlib.import_module("stallscope.analysis.library").Results(path, steps)
 
 
 def step() -> None:

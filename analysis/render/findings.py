@@ -96,7 +96,7 @@ def failures(trials: Sequence[TrialReport], brief: bool) -> list[Block]:
     """Trials that failed in the same way share one log."""
     groups: dict[tuple[str, str], list[TrialReport]] = defaultdict(list)
     for trial in trials:
-        if trial.status != "ok":
+        if trial.status == "failed":
             failure = trial.failure or _UNRECORDED
             groups[failure["kind"], failure["message"] if brief else trial.config + failure["message"]].append(trial)
     shown = list(groups.values())[: _MOST_CARDS if brief else None]

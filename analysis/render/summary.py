@@ -100,8 +100,11 @@ def _why_no_best(report: Report, labels: Labels) -> str | None:
 
 def _cautions(report: Report) -> list[Text]:
     trials, texts = report.trials, []
-    if failed := sum(trial.status != "ok" for trial in trials):
-        texts.append(f"{failed} of {wording.counted(len(trials), 'trial')} failed: see Failed trials.")
+    if failed := [trial for trial in trials if trial.status == "failed"]:
+        used = " The steps before that are used." * any(trial.partial and trial.steps for trial in failed)
+        texts.append(f"{len(failed)} of {wording.counted(len(trials), 'trial')} failed: see Failed trials.{used}")
+    if any(trial.status == "running" for trial in trials):
+        texts.append("The job is still running. This report is on the steps that it has done so far.")
     if absent := [config.id for config in report.configs if config.status == "not run"]:
         texts.append(f"Not run: {figures.listed(absent)}.")
     notes = [*report.notes, *(note for trial in trials for note in trial.notes)]

@@ -40,14 +40,14 @@ class Closeup:
 
 
 class Closeups(dict[str, Closeup]):
-    """By config: of its first trial that succeeded. The more configs, the coarser each."""
+    """By config: of its first usable trial. The more configs, the coarser each."""
 
     def __init__(self, configs: int) -> None:
         super().__init__()
         self._rows, self._columns = (MOST_ROWS, MOST_COLUMNS) if configs <= 8 else (MOST_ROWS // 3, MOST_COLUMNS // 3)
 
     def observe(self, trial: StoredTrial, budget: Budget) -> None:
-        if trial.status == "ok" and trial.record["config"] not in self:
+        if trial.usable and trial.record["config"] not in self:
             self[trial.record["config"]] = _closeup(trial, budget, self._rows, self._columns)
 
 

@@ -35,10 +35,15 @@ class Side(NamedTuple):
 
 
 def compare_runs(
-    base: Path | str, new: Path | str, base_config: str | None = None, new_config: str | None = None
+    base: Path | str,
+    new: Path | str,
+    base_config: str | None = None,
+    new_config: str | None = None,
+    steps: tuple[range | None, range | None] = (None, None),
 ) -> Comparison:
-    """Without a config's id, a run stands for its baseline."""
-    before, after = _side(Path(base), base_config, "--base-config"), _side(Path(new), new_config, "--new-config")
+    """Without a config's id, a run stands for its baseline. `steps` has a window for each side."""
+    before = _side(Path(base), base_config, "--base-config", steps[0])
+    after = _side(Path(new), new_config, "--new-config", steps[1])
     if Path(base).samefile(new) and before.config.id != after.config.id:
         change = change_between(before.config, after.config, Repeats(before.trials + after.trials))
     else:
@@ -53,8 +58,8 @@ def compare_runs(
     )
 
 
-def _side(path: Path, chosen: str | None, flag: str) -> Side:
-    run = load_run(path)
+def _side(path: Path, chosen: str | None, flag: str, steps: range | None) -> Side:
+    run = load_run(path, steps)
     configs = {config["id"]: config for config in run.record["configs"]}
     name = chosen or next(iter(configs), "")
     if name not in configs:
@@ -66,8 +71,12 @@ def _side(path: Path, chosen: str | None, flag: str) -> Side:
     warnings = [f"{path}: {note}" for note in (*run.notes, *config.notes)]
     if chosen is None and len(configs) > 1:
         warnings.append(f"{path} has {len(configs)} configs, and its baseline {name} was used. Choose with {flag}.")
-    if config.failed:
-        warnings.append(f"{path}: {config.failed} of its {len(trials)} trials failed, and were left out.")
+    if left_out := sum(not trial.usable for trial in trials):
+        warnings.append(f"{path}: {left_out} of its {len(trials)} trials failed, and were left out.")
+    for trial in repeats_among(trials):
+        if trial.partial:
+            how = "is still running" if trial.status == "running" else "ended early"
+            warnings.append(f"{path}: {trial.id} {how}, and the {trial.steps} steps that it has measured are used.")
     return Side(
         ComparedConfig(**asdict(config), path=str(path)),
         repeats_among(trials),

@@ -10,6 +10,7 @@ from stallscope.errors import InputError
 from stallscope.settings import parse_assignments
 
 from .output import Format, FormatOption, OutputOption, check_output, chosen_format, emit, is_stdout, rendered
+from .report import StepsOption
 
 
 def predict(
@@ -21,6 +22,7 @@ def predict(
         list[str] | None, typer.Option(metavar="CAUSE", help="Take a cause away, such as disk_io.")
     ] = None,
     config: Annotated[str | None, typer.Option(metavar="ID", help="The config to change.  [default: baseline]")] = None,
+    steps: StepsOption = None,
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
@@ -30,10 +32,11 @@ def predict(
         raise InputError("say what to change: --set KEY=VALUE, such as loader.num_workers=4, or --without CAUSE.")
     check_output(output, run)
 
+    from stallscope.analysis.data.window import parse_window
     from stallscope.analysis.predict import predict_run
 
     causes = [cause.strip() for given in without or [] for cause in given.split(",")]
-    prediction = predict_run(run, settings, causes, config)
+    prediction = predict_run(run, settings, causes, config, parse_window(steps))
     emit(rendered(prediction, chosen, output), output)
     if prediction.declined:
         if not (chosen is Format.text and is_stdout(output)):

@@ -23,6 +23,8 @@ from stallscope.store.spool_records import read_records, was_withdrawn, without_
 
 from ..recording import identity
 from .attempts import Claim
+from .completion import Completion
+from .completion import Ending as Ending
 from .shielding import attempt, reason, warn
 
 if TYPE_CHECKING:
@@ -33,25 +35,17 @@ if TYPE_CHECKING:
 _LOOK_EVERY_S = 1.0
 _SEARCHES = 5  # for the node's other ranks, at doubling intervals
 _STORING_PATIENCE_S = 300.0
-_SIGNAL_LAG_NS = 100_000_000  # a signal to the whole job may reach the rank this long before its supervisor notes it
-
-
-class Ending(NamedTuple):
-    code: int  # -N after signal N
-    at_ns: int
-    signalled: bool
-    terminated_at_ns: int | None = None  # when the supervisor got SIGTERM
 
 
 class Keeper:
     def __init__(self, claim: Claim, spool: Path, extra: RankRecord, redactor: Redactor) -> None:
         """`extra` is added to the record of each rank in the spool."""
-        self._claim, self._spool, self._extra, self._redactor = claim, spool, extra, redactor
+        self._claim, self._spool, self._redactor = claim, spool, redactor
+        self._completion = Completion(claim, extra, redactor)
         self._here = claim.place
         self._pids: dict[int, int] = {}
         self._sampler: NodeSampler | None = None
         self._agreed = self._failing = False
-        self._started_ns = time.time_ns()
         self._shown: set[str] = set()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="stallscope-keeper", daemon=True)
@@ -90,6 +84,10 @@ class Keeper:
             self._sampler = sampler
 
     def _follow(self) -> None:
+        if self._claim.taken:  # at once, since the node's first rank looks for this one's process
+            with suppress(OSError):
+                record = self._completion.before_steps(self._bare_record)
+                write_json(self._claim.trial.rank_record(self._here.rank), record)
         looks, due = 0, 0.0
         while True:
             if time.monotonic() >= due:
@@ -124,13 +122,12 @@ class Keeper:
             self._settle_on_trial(by_newest=True)
         for record in stepping:
             streamer.send_rows(claim.trial, record)
-            streamer.send_record(claim.trial, self._while_running(record))
+            streamer.send_record(claim.trial, self._completion.while_running(record))
         if stepping and self._sampler:
             streamer.send_samples(claim.trial, self._sampler)
         if self._here.rank not in streamer.ranks:  # the claim may yet move, and takes only this one record along
             own = (each for each in records if each["rank"] == self._here.rank and "parent_pid" not in each)
-            record = self._while_running(next(own, self._bare_record))
-            streamer.send_record(claim.trial, {**record, "last_seen_ns": time.time_ns()})
+            streamer.send_record(claim.trial, self._completion.before_steps(next(own, self._bare_record)))
 
     def _check_out_is_there(self) -> None:
         """A folder that was removed or unmounted is not made again."""
@@ -205,50 +202,14 @@ class Keeper:
                 record["notes"] += stream.notes
             else:
                 spool.store_tables(self._spool, trial, record, self._redactor.text)
-            spool.store_record(self._spool, trial, record, lambda each: self._at_end(each, end))
+            spool.store_record(self._spool, trial, record, lambda each: self._completion.at_end(each, end))
         ranks = [record["rank"] for record in records]
         if not ranks and (end.code or not was_withdrawn(self._spool)):
             record = self._bare_record.copy()
             if not end.code:
                 record["notes"] = ["no step was recorded, because the spool could not be written. Check TMPDIR"]
-            write_json(trial.rank_record(self._here.rank), self._at_end(record, end))
+            write_json(trial.rank_record(self._here.rank), self._completion.at_end(record, end))
             ranks = [self._here.rank]
         if self._sampler:
             self._streamer.finish_samples(trial, self._sampler)
         return ranks
-
-    def _while_running(self, record: RankRecord) -> RankRecord:
-        return {**self._completed(without_spool_notes(record)), "supervisor": process_identity(os.getpid())}
-
-    def _at_end(self, record: RankRecord, end: Ending) -> RankRecord:
-        if record["rank"] == self._here.rank:
-            own = "parent_pid" not in record
-            if end.code and (record["state"] == "running" or (own and record["state"] == "finished")):
-                how = f"was killed by {_signal_name(-end.code)}" if end.code < 0 else f"exited with code {end.code}"
-                record["state"] = "failed"
-                record["error"] = {"type": "Killed", "message": f"the process {how}", "time_ns": end.at_ns}
-            elif record["state"] == "running":
-                record["state"] = "finished"
-        if end.signalled:
-            record["signalled"] = True
-        if record["state"] in ("running", "failed") and _was_terminated(record, end):
-            record["terminated"] = True
-        return {**self._completed(record), "last_seen_ns": end.at_ns}
-
-    def _completed(self, record: RankRecord) -> RankRecord:
-        """A rank's record, with what only the supervisor knows and without secrets."""
-        effective = record["effective"] | self._extra.get("effective", {})
-        notes = self._claim.extra.get("notes", []) + record["notes"]
-        whole = {**record, **self._extra, **self._claim.extra, "effective": effective, "notes": notes}
-        return self._redactor.record(whole | {"started_ns": self._started_ns})
-
-
-def _was_terminated(record: RankRecord, end: Ending) -> bool:
-    """Whether SIGTERM came before the rank's error, which a script's handler may well have raised."""
-    at_ns = end.terminated_at_ns or (end.at_ns if end.code == -signal.SIGTERM else None)
-    failed_ns = record["error"].get("time_ns", end.at_ns) if "error" in record else end.at_ns
-    return at_ns is not None and at_ns <= failed_ns + _SIGNAL_LAG_NS
-
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

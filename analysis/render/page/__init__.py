@@ -26,9 +26,9 @@ from .figure import Panel
 _HERE = Path(__file__).parent
 
 
-def of_run(path: Path) -> tuple[Report, str]:
+def of_run(path: Path, steps: range | None = None) -> tuple[Report, str]:
     """The report and its page, from one reading of the run."""
-    run = load_run(path)
+    run = load_run(path, steps)
     closeups = Closeups(len(run.record["configs"]))
     report = report_on(run, closeups.observe)
     labels = Labels(report.configs)

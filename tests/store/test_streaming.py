@@ -1,0 +1,130 @@
+"""A spool that is streamed gives the tables of one that is collected at its end, in flat memory and disk space."""
+
+import json
+import os
+import time
+import tracemalloc
+
+import pandas as pd
+import pytest
+
+from stallscope.schema.spool import BATCH_ROW, COLLECTIVE_ROW, TOTALS, trace_path
+from stallscope.schema.stacks import TRAINING, UNKNOWN_STEP, WORKER, stacks_path
+from stallscope.store import spool as spools
+from stallscope.store.layout import TrialFolder
+from stallscope.store.parquet import read_tables
+from stallscope.store.streaming import RankStream
+from stallscope.tracer.recording import identity
+from stallscope.tracer.recording.recorder import Recorder, Step
+
+STEP_NS = 10**9
+TABLES = ("steps", "collectives", "batches", "stacks", "frames")
+
+
+class Rank:
+    """Plays a rank into its spool. Each call is an epoch with a new worker, and a step validates now and then."""
+
+    def __init__(self, spool):
+        spool.mkdir()
+        self.spool, self.steps, self.began = spool, 0, time.perf_counter_ns()
+        self.recorder = Recorder(spool, identity.new_record(os.getpid()), warmup=2)
+        self.channel = self.recorder.channel("0", "gradients", 2)
+        self.rank_id = f"{os.getpid()}-0"
+        self.write(self.rank_id, [], new=True)
+
+    def write(self, writer, samples, validation=(), new=False):
+        functions = [[0, "/src/train.py", "main", "__main__"]] * new
+        stacks = [[1 + line, [0, 10 + line]] for line in range(3)] * new
+        entry = {"id": writer, "functions": functions, "stacks": stacks, "samples": samples, "validation": validation}
+        with stacks_path(self.spool, os.getpid()).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def sample(self, step, offset_ns, thread=TRAINING):
+        at, known = self.began + step * STEP_NS + offset_ns, UNKNOWN_STEP if thread == WORKER else step
+        return [at, known, thread, "data", "running", 1 + step % 3, 10**6, "", ""]
+
+    def run(self, count):
+        numbers = range(self.steps, self.steps + count)
+        self.write(f"99999999-{self.steps}", [self.sample(step, 500, WORKER) for step in numbers], new=True)
+        for step in numbers:
+            start = self.began + step * STEP_NS
+            rows = [(self.channel, *[0] * (len(COLLECTIVE_ROW) - 1))], [(0,) * len(BATCH_ROW)]
+            self.recorder.add_step(step, start, Step(start + STEP_NS, [step] * len(TOTALS), *rows))
+        passes = [[self.began + step * STEP_NS + 400, self.began + step * STEP_NS + 600] for step in numbers[::7]]
+        self.write(self.rank_id, [self.sample(step, at) for step in numbers for at in (100, 550)], passes)
+        self.steps += count
+
+    def stream(self, trial):
+        return RankStream(self.spool, trial, 0, os.getpid(), str)
+
+
+def frame(trial, table):
+    rows, damaged = read_tables(trial.table_files(table), table)
+    assert not damaged and len(rows)
+    return rows.to_pandas()
+
+
+def by_line(trial):
+    """Frames are numbered as they are first seen."""
+    samples = frame(trial, "stacks").merge(frame(trial, "frames")[["frame", "line"]])
+    return samples.groupby(["step", "thread", "phase", "line"])["weight_ns"].sum()
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_streamed_tables_are_the_collected_ones(tmp_path, monkeypatch, outage):
+    monkeypatch.setattr("stallscope.store.spool_rows.free_before", lambda path, offset: None)
+    monkeypatch.setattr("stallscope.store.streaming._BLOCK_BYTES", 5000)
+    rank, streamed, whole = Rank(tmp_path / "spool"), TrialFolder(tmp_path / "a"), TrialFolder(tmp_path / "b")
+    stream = rank.stream(streamed)
+    for epoch in range(8):
+        rank.run(1 + 9 * epoch)
+        if outage and epoch in (3, 4, 5):
+            streamed.live.rename(tmp_path / "away")
+            with pytest.raises(OSError):
+                stream.advance()
+            (tmp_path / "away").rename(streamed.live)
+        else:
+            stream.advance()
+    assert len(frame(streamed, "steps")) == rank.steps
+    stream.advance(final=True)
+    stream.seal(warmup=2)
+    spools.collect(rank.spool, whole)
+    for table in TABLES[:3]:
+        pd.testing.assert_frame_equal(pd.read_parquet(streamed.path / table), frame(whole, table))
+    pd.testing.assert_series_equal(by_line(streamed), by_line(whole))
+    assert {"data", "validation"} == set(frame(streamed, "stacks").query("thread == @WORKER")["phase"])
+
+
+def test_memory_files_and_the_spool_stay_flat(tmp_path):
+    rank, trial = Rank(tmp_path / "spool"), TrialFolder(tmp_path / "out")
+    stream = rank.stream(trial)
+
+    def after(passes):
+        for _ in range(passes):
+            rank.run(20)
+            stream.advance()
+        files = [trace_path(rank.spool, 0), stacks_path(rank.spool, os.getpid())]
+        disk = sum(path.stat().st_blocks * 512 for path in files)
+        return tracemalloc.get_traced_memory()[0], disk, len(os.listdir("/proc/self/fd")), len(os.listdir(trial.live))
+
+    tracemalloc.start()
+    try:
+        early, late = after(50), after(200)
+    finally:
+        tracemalloc.stop()
+    assert late[0] - early[0] < 4000 * 10  # bytes, for 4,000 more steps
+    assert late[1] < 64 * 1024 < trace_path(rank.spool, 0).stat().st_size / 10
+    assert late[2] <= early[2] and late[3] == early[3] == 2
+
+
+def test_a_step_that_never_ends_holds_few_samples_and_loses_no_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("stallscope.store.stacks.reader._MOST_HELD", 100)
+    rank, trial = Rank(tmp_path / "spool"), TrialFolder(tmp_path / "out")
+    stream = rank.stream(trial)
+    rank.run(3)
+    for minute in range(30):
+        rank.write(rank.rank_id, [rank.sample(3, (60 * minute + second) * 10**9) for second in range(60)])
+        stream.advance()
+        assert len(stream._reader._stacks._held) <= 100
+    stream.advance(final=True)
+    assert frame(trial, "stacks").query("step == 3")["weight_ns"].sum() == 1800 * 10**6
