@@ -49,7 +49,7 @@ class Adviser:
         """Replay what a trial's findings propose, and order them by what there is to gain."""
         findings, config = entry.findings, entry.config
         # An imported trace gives a bound on the gain, and no estimate.
-        usable = budget is not None and trial.status == "ok" and trial.run["source"] != "import"
+        usable = budget is not None and trial.usable and trial.run["source"] != "import"
         open_ones = [each for each in findings if usable and (_is_timed(each) or each.settings)]
         if budget and not all(self._is_known(config, each) for each in open_ones) and self._may_model(config):
             model = model_of(trial, budget.window(_MOST_STEPS), self._rank_steps)
@@ -66,7 +66,7 @@ class Adviser:
         A config's findings are objects that its trials' entries hold too.
         """
         stored = {trial.id: trial for trial in self._run.trials}
-        examples = {entry.config: stored[entry.id] for entry in sorted(entries, key=lambda each: each.status == "ok")}
+        examples = {entry.config: stored[entry.id] for entry in sorted(entries, key=lambda each: each.usable)}
         sweep, by_id = Sweep(configs, repeats, examples), {config.id: config for config in configs}
 
         @cache

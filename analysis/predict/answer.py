@@ -35,6 +35,7 @@ def predict_run(
     settings: Mapping[str, Value] | None = None,
     without: Sequence[str] | str = (),
     config: str | None = None,
+    steps: range | None = None,
 ) -> Prediction:
     """The step of a run's config (the baseline, unless named) with other settings, or without some causes.
 
@@ -43,7 +44,7 @@ def predict_run(
     """
     causes = list(dict.fromkeys([without] if isinstance(without, str) else without))
     scenario = question.scenario_of(parse_settings(settings or {}), causes)
-    run = load_run(Path(path))
+    run = load_run(Path(path), steps)
     config, repeats = _repeats(run, config)
     middle = max(0, (len(repeats) - _MOST_REPEATS) // 2)
     models = [model_of(trial, budget) for trial, budget in repeats[middle : middle + _MOST_REPEATS]]
@@ -54,16 +55,16 @@ def predict_run(
 
 
 def _repeats(run: Run, config: str | None) -> tuple[str, list[tuple[StoredTrial, Budget]]]:
-    """The config's trials that ended well, quickest first."""
+    """The config's usable trials, quickest first."""
     known = [each["id"] for each in run.record["configs"]]
     if config is not None and config not in known:
         raise InputError(f"{run.path} has no config {config}. It has {', '.join(known[:12])}.")
     config = config or known[0]
-    trials = [trial for trial in run.trials if trial.record["config"] == config and trial.status == "ok"]
+    trials = [trial for trial in run.trials if trial.record["config"] == config and trial.usable]
     repeats = [(trial, budget) for trial in trials if (budget := budget_of(trial)) and budget.step_ms > 0]
     if not repeats:
         raise InputError(
-            f"config {config} of {run.path} has no finished trial with measured steps to replay. "
+            f"config {config} of {run.path} has no usable trial with measured steps to replay. "
             "`stallscope report` says why."
         )
     return config, sorted(repeats, key=lambda repeat: repeat[1].step_ms)

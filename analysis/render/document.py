@@ -12,6 +12,7 @@ from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels
 from .prediction import of_prediction
 from .tuning import of_tuning
+from .wall_time import goodput
 
 
 def of(result: Report | Comparison | Prediction | Tuning) -> Document:
@@ -42,6 +43,7 @@ def of_report(report: Report, brief: bool = True) -> Document:
         Section("gpu", "GPU", resources.gpus(ordered, brief)),
         Section("profile", "Profiled steps", resources.profiled(ordered)),
         Section("startup", "Start-up", starting),
+        Section("wall", "Wall time", goodput(subject)),
     ]
     if not brief:
         sections += [

@@ -30,7 +30,7 @@ _BLOCKS = {
 
 def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: Repeats) -> ConfigReport:
     """`trials` are all of this config's, and `repeats` holds those that succeeded."""
-    ok = [trial for trial in trials if trial.status == "ok"]
+    ok, states = [trial for trial in trials if trial.status == "ok"], [trial.status for trial in trials]
     counted = repeats_among(trials)
     known = counted or ok or trials
     means, intervals = as_times(repeats.means.reindex([config["id"]]).iloc[0]), repeats.intervals(config["id"])
@@ -42,12 +42,12 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
     verdict = msgspec.structs.replace(verdict, where=where(verdict.cause, budget_ms, averages["lines"]))
     return ConfigReport(
         id=config["id"],
-        status="ok" if ok else "failed" if trials else "not run",
+        status="running" if "running" in states else "ok" if ok else "failed" if trials else "not run",
         settings=config["settings"],
         effective=known[0].effective if known else {},
         trials=[trial.id for trial in trials],
         repeats=len(counted),
-        failed=len(trials) - len(ok),
+        failed=states.count("failed"),
         ranks=known[0].ranks if known else None,
         hosts=list(dict.fromkeys(host for trial in trials for host in trial.hosts)),
         steps=sum(trial.steps for trial in counted),

@@ -12,6 +12,7 @@ from .gpu_report import GpuSummary
 from .lines import ComputeSplit, FoldedStack, Line, Place, SlowerLine
 from .records import Effect, Failure
 from .studies import Basis, Interval, Studies
+from .wall_time import WallTime
 
 Times = dict[str, float | None]  # milliseconds, by cause or by part
 
@@ -150,7 +151,7 @@ class Measurements(Pace, kw_only=True):
     """What a trial and a config both have. `budget_ms` adds up to `step_ms`."""
 
     id: str
-    status: Literal["ok", "failed", "not run"]
+    status: Literal["ok", "running", "failed", "not run"]
     settings: Settings
     effective: dict[str, Effect]
     hosts: list[str]
@@ -168,6 +169,7 @@ class Measurements(Pace, kw_only=True):
     startup_lines: list[Line] = []
     stacks: list[FoldedStack] = []
     compute_ms: ComputeSplit | None = None
+    wall_s: WallTime | None = None
 
     @property
     def mean_ms(self) -> float:
@@ -193,6 +195,11 @@ class TrialReport(Measurements, kw_only=True):
     memory: Memory
     machines: list[Machine]
     versions: dict[str, str]
+    partial: bool = False  # a traced job that runs or has ended early, whose steps count all the same
+
+    @property
+    def usable(self) -> bool:
+        return self.status == "ok" or self.partial
 
 
 class Intervals(Struct):

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import signal
 import socket
 import tempfile
 import threading
@@ -11,15 +10,15 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from stallscope import verbose
 from stallscope.redact import Redactor
 from stallscope.schema.records import RankRecord
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
-from stallscope.store.liveness import HEARTBEAT_S, process_identity
-from stallscope.store.spool_records import read_records, was_withdrawn, without_spool_notes
+from stallscope.store.liveness import HEARTBEAT_S
+from stallscope.store.spool_records import read_records, was_withdrawn
 
 from ..recording import identity
 from .attempts import Claim
