@@ -64,8 +64,10 @@ class Repeats:
 
 
 def repeats_among(trials: Sequence[TrialReport]) -> list[TrialReport]:
-    """The trials that succeeded with measured steps. Of a job that restarted at another size, only its last size."""
-    measured = [trial for trial in trials if trial.status == "ok" and trial.step_ms]
+    """The usable trials with measured steps. Of a job that restarted at another size, only its last size."""
+    measured = [trial for trial in trials if trial.usable and trial.step_ms]
+    if any(trial.verdict.cause for trial in measured):  # an attempt that ended after a step or two says nothing
+        measured = [trial for trial in measured if trial.verdict.cause or not trial.partial]
     size = {trial.config: trial.ranks for trial in sorted(measured, key=lambda trial: trial.repeat)}
     return [trial for trial in measured if trial.ranks == size[trial.config]]
 

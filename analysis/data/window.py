@@ -49,8 +49,8 @@ def samples_during(samples: pa.Table, steps: pa.Table, hosts: Mapping[int, str |
     rows = steps.to_pandas().dropna()
     spans = rows.assign(host=rows["rank"].map(hosts), end_ns=rows["start_ns"] + rows["step_ns"]).groupby("host")
     frame = samples.select(["host", "metric", "time_ns"]).to_pandas()
-    times, series = frame["time_ns"], [frame["host"], frame["metric"]]
-    first, last = frame["host"].map(spans["start_ns"].min()), frame["host"].map(spans["end_ns"].max())
+    times, series = frame["time_ns"].astype(float), [frame["host"], frame["metric"]]
+    first, last = (frame["host"].map(ends).astype(float) for ends in (spans["start_ns"].min(), spans["end_ns"].max()))
     before = times.where(times <= first).groupby(series).transform("max").fillna(first)
     after = times.where(times >= last).groupby(series).transform("min").fillna(last)
-    return samples.filter(np.asarray(times.astype(float).between(before, after)))
+    return samples.filter(np.asarray(times.between(before, after)))

@@ -10,6 +10,7 @@ from stallscope.schema.report import Report, TrialReport
 
 from ..advice.adviser import Adviser
 from ..attribution.budget import Budget, budget_of
+from ..attribution.wall_time import add_wall_times, attempt_of
 from ..comparison.ranking import add_differences, best_config
 from ..comparison.repeats import Repeats
 from ..data.trial import Run, StoredTrial, load_run
@@ -26,13 +27,14 @@ def build_report(path: Path | str) -> dict[str, Any]:
 
 def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = None) -> Report:
     """`observe` sees each trial's budget, which is too large to keep."""
-    adviser = Adviser(run)
+    adviser, attempts = Adviser(run), {}
 
     def report_of(trial: StoredTrial) -> TrialReport:
         budget = budget_of(trial)
         if budget and observe:
             observe(trial, budget)
         report = trial_report(trial, budget)
+        attempts[trial.id] = attempt_of(trial, budget)
         adviser.add_to(report, trial, budget)
         return report
 
@@ -41,6 +43,7 @@ def report_on(run: Run, observe: Callable[[StoredTrial, Budget], None] | None = 
     for trial in trials:
         by_config[trial.config].append(trial)
     configs = [config_report(config, by_config[config["id"]], repeats) for config in run.record["configs"]]
+    add_wall_times(configs, trials, attempts)
     add_differences(configs, repeats)
     adviser.conclude(configs, trials, repeats)
     return Report(

@@ -195,6 +195,7 @@ class TrialReport(Measurements, kw_only=True):
     memory: Memory
     machines: list[Machine]
     versions: dict[str, str]
+    auto_repeats: bool = False  # the results decided on the number of repeats
     partial: bool = False  # a traced job that runs or has ended early, whose steps count all the same
 
     @property
@@ -296,6 +297,7 @@ class Gate(Struct):
     passed: bool
     conclusive: bool
     summary: str
+    repeats_needed: int | None = None  # of each side, to settle an open gate, if the change is as measured
 
 
 class Comparison(Difference, kw_only=True):
