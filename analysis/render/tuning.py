@@ -1,17 +1,16 @@
 """A tuning's result for people to read."""
 
-import os
-
 from stallscope.schema.prediction import Edit, TriedChange, Tuning
 
 from .. import wording
-from . import figures
+from . import advice, figures
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 
 _TITLES = {
     "improved": Text("Faster", "good"),
     "no change": Text("No change", "strong"),
-    "unconfirmed": Text("Not confirmed", "warning"),
+    "unconfirmed": Text("Inconclusive", "warning"),
+    "inconclusive": Text("Inconclusive", "warning"),
 }
 
 
@@ -30,21 +29,19 @@ def of_tuning(tuning: Tuning) -> Document:
 
 
 def _outcome(tuning: Tuning) -> Card:
-    lines = [("", tuning.summary)]
+    lines = [("", tuning.summary), *([("Gain", tuning.gain.summary)] if tuning.gain else [])]
     if (proof := tuning.confirmation) and proof.steps_ms:
         base, new = (", ".join(map(wording.ms, side)) for side in (proof.baseline_steps_ms, proof.steps_ms))
-        lines.append(("Proof", f"fresh, interleaved trials: {new}, against {base}"))
+        larger = ", whose steps hold fewer samples" * (proof.basis == "sample")
+        lines.append(("Proof", f"fresh, interleaved trials: {new}, against {base}" + larger))
         if proof.predicted_gain is not None:
             lines.append(("Model", f"predicted a gain of {proof.predicted_gain:z.0%} from the baseline alone"))
     return Card(_TITLES[tuning.outcome], [*lines, ("Baseline", tuning.verdict.summary)])
 
 
 def _edit(edit: Edit) -> Card:
-    file = edit.file and edit.file.removeprefix(os.getcwd() + os.sep)
-    sides = (("-", edit.old), ("+", edit.new))
-    lines = [f"{sign} {line}" for sign, text in sides if text for line in text.split("\n")]
-    title = Text(f"{file}:{edit.line}" if file else "In the script or its launch", "strong")
-    return Card(title, [("", edit.summary)], log="\n".join(lines))
+    title = Text(advice.place(edit) if edit.file else "In the script or its launch", "strong")
+    return Card(title, [("", edit.summary)], log=advice.diffs([edit]))
 
 
 def _against(step_ms: float | None, baseline_ms: float | None) -> Cell:
@@ -57,13 +54,14 @@ def _tried(tried: list[TriedChange]) -> Table:
             wording.assignments(each.settings) or "baseline",
             figures.number(each.predicted_ms) if each.settings else "",
             figures.number(each.step_ms),
-            _against(each.step_ms, tried[0].step_ms) if each.settings else "",
+            figures.number(each.samples_per_s),
+            f"{each.slowdown:+z.0%}" if each.settings and each.slowdown is not None else "",
             figures.size(each.memory_bytes),
             Text(each.status, "bad") if each.status != "ok" else each.reason if each.settings else "",
         ]
         for each in tried
     ]
-    return Table(["change", "predicted ms", "measured ms", "step", "memory", "why"], "wrrrrw", rows)
+    return Table(["change", "predicted ms", "measured ms", "samples/s", "time", "memory", "why"], "wrrrrrw", rows)
 
 
 def _rules(tuning: Tuning) -> Table:

@@ -11,6 +11,7 @@ import typer
 
 from stallscope.errors import InputError, StallscopeError
 from stallscope.settings import TABLE
+from stallscope.tune.consent import NEEDED, allowed_keys
 from stallscope.units import parse_duration, parse_size
 
 from .options import Format, ScriptOptions, TextOrJson, TrialOptions, parsed, wait_seconds
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from stallscope.tune.trials import Execute, Limits
 
 MAX_TRIALS = 20
-_NEEDING_CONSENT = ("network.compression", "loader.num_workers", "memory.non_blocking")
 
 
 def tune(
@@ -41,7 +41,9 @@ def tune(
     allow: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="KEY", help="May change although training could: network.compression, memory.non_blocking."
+            metavar="KEY",
+            help="Also try these, which can change the training: "
+            f"{', '.join(each.name for each in NEEDED.values())}. Repeat it, or use commas.",
         ),
     ] = None,
     format: TextOrJson = Format.text,
@@ -55,13 +57,14 @@ def tune(
     if (measured := script.steps - plan.warmup) < 3:
         raise InputError(f"--steps {script.steps} leaves {measured} steps after warm-up, and tune needs at least 3.")
     limits = _limits(max_trials, max_time, max_memory)
-    _check_keys(keep or [], allow or [])
+    allowed = allowed_keys(allow or [])
+    _check_keys(keep or [], allowed)
     if trials.dry_run:
         print(_described(plan, max_trials, max_time, max_memory))
         return
     folder = run_folder(trials.out, f"{plan.name}-tune", trials.resume)
     with _executor(target, folder, trials) as execute:
-        result = _tuned(plan, folder, execute, limits, allow or [], keep or [])
+        result = _tuned(plan, folder, execute, limits, allowed, keep or [])
     _show(result, folder, format)
 
 
@@ -80,8 +83,6 @@ def _check_keys(kept: list[str], allowed: list[str]) -> None:
             close = difflib.get_close_matches(key, TABLE, 1, 0.5) or ["loader.num_workers"]
             raise InputError(f"--keep {key} is not a setting. Give a key alone, such as {close[0]}.")
     for key in allowed:
-        if key not in _NEEDING_CONSENT:
-            raise InputError(f"--allow {key}: tune asks only about {', '.join(_NEEDING_CONSENT)}.")
         if key in kept:
             raise InputError(f"--allow {key} and --keep {key} disagree: keep one.")
 

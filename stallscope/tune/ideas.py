@@ -1,19 +1,21 @@
 """The changes worth a trial. The model ranks those that it covers, and the budget suggests the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from stallscope.analysis.advice.choice import TIE, WORTHWHILE
+from stallscope.analysis.advice.in_force import PERSISTENT, PREFETCH, WORKERS
+from stallscope.analysis.advice.options import WORKERS_PER_CORE
 from stallscope.analysis.predict.scenario import OPTIMISTIC
 from stallscope.schema import Settings
 
 from .measured import MeasuredConfig
+from .trials import BATCH
 
-WORKERS, PREFETCH, PERSISTENT = "loader.num_workers", "loader.prefetch_factor", "loader.persistent_workers"
-WORTHWHILE = 0.03  # of the step
 _LADDER = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_WORKERS_PER_CORE = 8  # workers that wait need no core
 _LONG_SHOT = 0.10  # of the step: what the optimistic assumptions must promise
-_TIE = 0.015
+_MOST_BATCH_GROWTH = 4
+_GC_INTERVAL = 10  # steps: few enough that a short trial pays for its share of collections
 
 Usable = Callable[[Settings], bool]
 
@@ -25,10 +27,30 @@ class Idea:
     gain_ms: float  # the gain that it may bring
 
 
-def best_idea(start: MeasuredConfig, usable: Usable) -> Idea | None:
-    ideas = [*_modelled(start, usable), *(idea for idea in _heuristics(start) if usable(idea.changes))]
+def best_idea(start: MeasuredConfig, usable: Usable, asked_for: Sequence[Idea] = ()) -> Idea | None:
+    ideas = [*_modelled(start, usable), *(idea for idea in (*_heuristics(start), *asked_for) if usable(idea.changes))]
     worthwhile = (idea for idea in ideas if idea.gain_ms >= WORTHWHILE * start.step_ms)
     return max(worthwhile, key=lambda idea: idea.gain_ms, default=None)
+
+
+def opt_in_ideas(start: MeasuredConfig, baseline: MeasuredConfig) -> Iterator[Idea]:
+    """Changes that need --allow. The model covers none, so each is worth a trial, and the budget only orders them."""
+    recording, compute = start.model.recording, start.cost_ms("compute")
+    optimizer, launching = recording.mean("optimizer"), recording.budget.part_ms("launch")
+    ideas = [
+        Idea({"compute.autocast": "bf16"}, "16-bit arithmetic is faster on hardware that has it", compute / 3),
+        Idea({"compute.compile": True}, "compiling joins kernels, and launches fewer", compute / 5 + launching / 2),
+        Idea({"compute.fused_optimizer": True}, "a fused optimizer updates all parameters at once", optimizer / 2),
+        Idea(
+            {"cpu.gc_interval": _GC_INTERVAL}, "ranks would pause for garbage together", recording.budget.part_ms("gc")
+        ),
+    ]
+    if recording.on_gpu:
+        ideas.append(Idea({"compute.tf32": True}, "TF32 runs 32-bit matrix products on tensor cores", compute / 4))
+    if 0 < 2 * start.number(BATCH) <= _MOST_BATCH_GROWTH * baseline.number(BATCH):
+        per_step = optimizer + start.cost_ms("network", "host", "loader_overhead")
+        ideas.append(Idea({BATCH: 2 * start.number(BATCH)}, "a step's fixed costs serve more samples", per_step / 2))
+    return (Idea(idea.changes, idea.reason, max(idea.gain_ms, WORTHWHILE * start.step_ms)) for idea in ideas)
 
 
 def _modelled(start: MeasuredConfig, usable: Usable) -> Iterator[Idea]:
@@ -56,7 +78,7 @@ def _simplest_of_the_best(
         return None
     least = min(step_ms for step_ms, _ in known)
     step_ms, changes = min(
-        (option for option in known if option[0] <= least * (1 + _TIE)),
+        (option for option in known if option[0] <= least * (1 + TIE)),
         key=lambda option: (start.queue(option[1]), len(option[1]), option[0]),
     )
     return Idea(changes, reason, start.step_ms - step_ms)
@@ -64,7 +86,7 @@ def _simplest_of_the_best(
 
 def _loader_options(start: MeasuredConfig) -> Iterator[Settings]:
     restarts = start.model.recording.mean("epochs") > 0 and not start.value(PERSISTENT)
-    most = max(start.number(WORKERS), _WORKERS_PER_CORE * start.cores // start.ranks_per_node)
+    most = max(start.number(WORKERS), WORKERS_PER_CORE * start.cores // start.ranks_per_node)
     for workers in sorted({start.number(WORKERS), *(count for count in _LADDER if count <= most)}):
         yield {WORKERS: workers}
         if workers and restarts:

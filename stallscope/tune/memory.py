@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stallscope.schema import Settings
 
 from .measured import MeasuredConfig
-from .trials import Limits
+from .trials import BATCH, Limits
 
 _USABLE = 0.9  # of a node's memory
 _USABLE_SHM = 0.7
@@ -25,7 +25,8 @@ def expected_bytes(start: MeasuredConfig, changes: Settings, seen: Sequence[Meas
     """On one node, for `start` with these changes."""
     more_workers = start.number("loader.num_workers", changes) - start.number("loader.num_workers")
     more_queued = _queued_bytes(start, changes) - _queued_bytes(start, {})
-    return peak_bytes(start) + more_workers * start.ranks_per_node * _worker_bytes(start, seen) + more_queued
+    peak = peak_bytes(start) * (1 if start.model.recording.on_gpu else _batch_growth(start, changes))  # activations
+    return peak + more_workers * start.ranks_per_node * _worker_bytes(start, seen) + more_queued
 
 
 def overflows_shm(start: MeasuredConfig, changes: Settings) -> bool:
@@ -34,7 +35,12 @@ def overflows_shm(start: MeasuredConfig, changes: Settings) -> bool:
 
 
 def _queued_bytes(start: MeasuredConfig, changes: Settings) -> float:
-    return start.queue(changes) * start.ranks_per_node * start.model.recording.batch_bytes
+    batch_bytes = start.model.recording.batch_bytes * _batch_growth(start, changes)
+    return start.queue(changes) * start.ranks_per_node * batch_bytes
+
+
+def _batch_growth(start: MeasuredConfig, changes: Settings) -> float:
+    return start.number(BATCH, changes) / size if (size := start.number(BATCH)) else 1
 
 
 def _worker_bytes(start: MeasuredConfig, seen: Sequence[MeasuredConfig]) -> float:

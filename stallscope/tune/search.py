@@ -1,24 +1,23 @@
 """Baseline, then the most promising change to the best config so far, again and again, then the proof."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import sqrt
 
 from stallscope.analysis import wording
-from stallscope.analysis.comparison import statistics
 from stallscope.analysis.wording import assignments
 from stallscope.errors import InputError
 from stallscope.orchestrator.progress import say
-from stallscope.schema import Settings
+from stallscope.schema import Settings, Value
 from stallscope.settings import lookup
 from stallscope.settings.combine import WORKER_KEYS
 
-from . import memory
-from .ideas import WORKERS, WORTHWHILE, Idea, best_idea
+from . import consent, memory
+from .ideas import WORKERS, WORTHWHILE, Idea, best_idea, opt_in_ideas
 from .measured import MeasuredConfig
-from .trials import Result, Trials
+from .proof import FEWEST_REPEATS, Proof
+from .trials import BATCH, Result, Trials
 
-FEWEST_REPEATS = 2
 _MORE_REPEATS = 3  # where the first ones leave a worthwhile gain in doubt
 _UNMODELLED_GAIN = 0.05  # one noisy trial must show more where no prediction backs it
 _COLD_SHARE = 0.05
@@ -31,28 +30,7 @@ class Attempt:
     predicted_ms: float | None
     result: Result
     over_memory: bool = False
-
-
-@dataclass
-class Proof:
-    base: list[Result] = field(default_factory=list)
-    new: list[Result] = field(default_factory=list)
-
-    def steps_ms(self) -> tuple[list[float], list[float]]:
-        base, new = ([each.step_ms for each in side if each.step_ms] for side in (self.base, self.new))
-        return base, new
-
-    @property
-    def change(self) -> statistics.Change | None:
-        """None until both sides have repeats."""
-        base, new = self.steps_ms()
-        return statistics.change(base, new) if min(len(base), len(new)) >= FEWEST_REPEATS else None
-
-    @property
-    def holds(self) -> bool:
-        change = self.change
-        faster = change is not None and bool(change.significant) and change.ratio <= 1 - WORTHWHILE
-        return faster and all(each.step_ms for each in self.new)
+    void: bool = False  # the change reached nothing
 
 
 class Search:
@@ -64,25 +42,28 @@ class Search:
         self.baseline = self.best = MeasuredConfig({}, self._warmed(baseline))
         self.attempts = [Attempt({}, "the baseline", None, self.baseline.result)]
         self.memory_limit = memory.limit_bytes(trials.limits, self.baseline)
-        self.proof = Proof()
+        self.proof = Proof(self.baseline.result)
         self.cut_short = False
         self._seen = [self.baseline]
         # The repeats of the proof come first, but leave room for one candidate.
-        self._repeats = max(FEWEST_REPEATS, min(trials.plan.repeats, (trials.limits.trials - 3) // 2))
+        self.repeats = max(FEWEST_REPEATS, min(trials.plan.repeats, (trials.limits.trials - 3) // 2))
         if self._over(memory.peak_bytes(self.baseline)):
             self.attempts[0].over_memory = True
             self._note(f"The baseline itself uses {wording.size(memory.peak_bytes(self.baseline))}, over the limit.")
 
     def explore(self) -> None:
-        while idea := best_idea(self.best, lambda changes: self.usable(self.best, changes)):
+        while idea := best_idea(self.best, lambda changes: self.usable(self.best, changes), self._asked_for()):
             if not self._has_room():
                 self.cut_short = True
                 return
             self.attempt(self.best, idea)
+        for key in self._allowed:
+            if key != WORKERS and not any(key in attempt.changes for attempt in self.attempts):
+                self._note(f"{key} was allowed but not tried: {self._why_untried(key)}.")
 
     def try_if_room(self, idea: Idea) -> None:
         """A change to the baseline that is not expected to win, and so takes nothing from the proof."""
-        if self.usable(self.baseline, idea.changes) and self.trials.room_for(1 + 2 * self._repeats):
+        if self.usable(self.baseline, idea.changes) and self.trials.room_for(1 + 2 * self.repeats):
             self.attempt(self.baseline, idea)
 
     def attempt(self, start: MeasuredConfig, idea: Idea) -> None:
@@ -95,6 +76,11 @@ class Search:
         )
         if not result.step_ms:
             return
+        if idea.changes.keys() <= set(result.entry.void_settings):
+            attempt.void = True
+            for key in idea.changes:
+                self._note(f"{key} had no effect: {result.entry.effective[key]['note'] or 'it reached nothing'}.")
+            return
         self._seen.append(measured := MeasuredConfig(changes, result))
         attempt.over_memory = self._over(memory.peak_bytes(measured))
         if not attempt.over_memory and self._beats_best(measured):
@@ -105,8 +91,8 @@ class Search:
         if self.best is self.baseline:
             return
         say(f"confirming {assignments(self.best.changes)} against the baseline")
-        self._repeat(self._repeats)
-        if (change := self.proof.change) and not self.proof.holds and change.ratio <= 1 - WORTHWHILE:
+        self._repeat(self.repeats)
+        if self.proof.is_open:
             self._repeat(_MORE_REPEATS)
 
     def from_baseline(self, start: MeasuredConfig, changes: Settings) -> Settings:
@@ -134,19 +120,38 @@ class Search:
         for key in self.from_baseline(start, changes).keys() & changes.keys():
             if key in self._kept:
                 return f"--keep holds {key}"
-            if lookup(key).changes == "mathematics" and key not in self._allowed:
-                return f"{key} changes the training's mathematics, and needs --allow {key}"
-            if key == "memory.non_blocking" and changes[key] and key not in self._allowed:
-                return f"{key} races with a pinned buffer that the script refills, and needs --allow {key}"
+            if key not in self._allowed and self._needs_consent(key, changes[key]):
+                reason = consent.NEEDED[key].reason if key in consent.NEEDED else "changes the training's mathematics"
+                return f"{key} {reason}, and needs --allow {key}"
             if key.startswith("loader.") and not start.result.loaders:
                 return "the script has no DataLoader"
             if key in ("storage.cache", "loader.data", "network.sync"):
                 return f"{key} is for measuring, not for training"
-            if key == WORKERS and key not in self._allowed and self._reshards(start.number(key, changes)):
-                return f"the number of workers can change what an IterableDataset yields, and needs --allow {key}"
         if self._over(memory.expected_bytes(start, changes, self._seen)):
             return f"it would need more memory than the limit of {wording.size(self.memory_limit or 0)}"
         return "its batches would fill /dev/shm" if memory.overflows_shm(start, changes) else None
+
+    def _asked_for(self) -> list[Idea]:
+        """Each is tried once, on the best config of that moment. The batch doubles for as long as that pays."""
+        spent = {key for attempt in self.attempts for key in attempt.changes} - {BATCH}
+        lost = {attempt.changes.get(BATCH) for attempt in self.attempts} - {None}
+        return [
+            idea
+            for idea in opt_in_ideas(self.best, self.baseline)
+            if idea.changes.keys() <= set(self._allowed) - spent and idea.changes.get(BATCH) not in lost
+        ]
+
+    def _why_untried(self, key: str) -> str:
+        idea = next((each for each in opt_in_ideas(self.best, self.baseline) if key in each.changes), None)
+        if idea:
+            return self.obstacle(self.best, idea.changes) or "the baseline has it already"
+        missing = {BATCH: "no DataLoader of the script's has a batch size", "compute.tf32": "the script uses no GPU"}
+        return missing.get(key, "the run shows nothing that it would shorten")
+
+    def _needs_consent(self, key: str, value: Value) -> bool:
+        if key == WORKERS:
+            return self._reshards(int(value or 0))
+        return (key in consent.NEEDED and bool(value)) or lookup(key).changes == "mathematics"
 
     def _reshards(self, workers: int) -> bool:
         iterable = any(loader.get("iterable") for loader in self.baseline.result.loaders)
@@ -158,7 +163,7 @@ class Search:
         undone = {key: self.baseline.value(key) for key in best.changes}
         predicted_ms = None if best.model.doubt else best.predicted_ms(undone | rival.changes)
         if predicted_ms is None:
-            return rival.step_ms <= best.step_ms * (1 - _UNMODELLED_GAIN)
+            return rival.result.time_ms(best.result) <= best.step_ms * (1 - _UNMODELLED_GAIN)
         return rival.step_ms < best.step_ms and sqrt(rival.step_ms * predicted_ms) <= best.step_ms * (1 - WORTHWHILE)
 
     def _repeat(self, pairs: int) -> None:
@@ -173,7 +178,7 @@ class Search:
 
     def _has_room(self) -> bool:
         """The first candidate runs even if that leaves no room for a proof."""
-        return self.trials.room_for(1 if len(self.attempts) == 1 else 1 + 2 * self._repeats)
+        return self.trials.room_for(1 if len(self.attempts) == 1 else 1 + 2 * self.repeats)
 
     def _warmed(self, first: Result) -> Result:
         """Later trials find in the page cache what the first one read, and would all seem to gain."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stallscope.analysis.advice.in_force import data_loaders, first_record
 from stallscope.analysis.attribution.budget import Budget, budget_of
 from stallscope.analysis.data.trial import StoredTrial, load_run
 from stallscope.analysis.report.trials import trial_report
@@ -16,6 +17,7 @@ from stallscope.schema.report import TrialReport
 from stallscope.settings import normalise, parse_settings
 
 Execute = Callable[[Plan], object]  # runs those of the plan's trials that the folder lacks
+BATCH = "batch.per_rank"
 _QUEUES_PER_TRIAL = 3
 
 
@@ -36,15 +38,23 @@ class Result:
     def step_ms(self) -> float | None:
         return self.entry.step_ms if self.entry.status == "ok" else None
 
+    def batch_ratio(self, reference: "Result") -> float:
+        """Its samples per step over the reference's. It is 1 unless a setting changed the batch."""
+        own, other = self.entry.samples_per_step, reference.entry.samples_per_step
+        same_batch = self.trial.settings.get(BATCH) == reference.trial.settings.get(BATCH)
+        return 1 if same_batch or not own or not other else own / other
+
+    def time_ms(self, reference: "Result") -> float:
+        """What it takes for the samples of one of the reference's steps. So another batch is judged by throughput."""
+        return self.entry.mean_ms / self.batch_ratio(reference)
+
     @property
     def record(self) -> RankRecord:
-        return next(iter(self.trial.ranks.values()), RankRecord())
+        return first_record(self.trial)
 
     @property
     def loaders(self) -> list[Loader]:
-        """The DataLoaders, those that train first."""
-        found = (each for each in self.record.get("loaders", []) if each.get("kind") == "DataLoader")
-        return sorted(found, key=lambda loader: not loader.get("trains"))
+        return data_loaders(self.trial)
 
 
 @dataclass
@@ -68,6 +78,10 @@ class Trials:
     def room_for(self, trials: int) -> bool:
         in_time = self.limits.seconds is None or self.elapsed_s + trials * self._trial_s <= self.limits.seconds
         return in_time and self.count + trials <= self.limits.trials
+
+    def seconds_for(self, trials: int, like: Result) -> float:
+        """Trials that a resumed folder held took no time, so the steps of one set the least."""
+        return trials * max(self._trial_s, _own_seconds(like))
 
     def settings(self, changes: Settings) -> Settings:
         return normalise(parse_settings({**self.plan.configs[0]["settings"], **changes}))[0]

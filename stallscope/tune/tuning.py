@@ -1,29 +1,27 @@
 """One tuning from start to end, and its result as plain data."""
 
 from collections.abc import Collection
+from math import ceil
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
+
+from msgspec.structs import replace
 
 from stallscope.analysis import wording
+from stallscope.analysis.advice import words
 from stallscope.analysis.advice.edits import Script
 from stallscope.analysis.wording import assignments
 from stallscope.errors import StallscopeError
 from stallscope.orchestrator.sweep.plan import Plan
-from stallscope.schema import FORMAT, Settings
-from stallscope.schema.prediction import Confirmation, TriedChange, TriedRule, Tuning
-from stallscope.settings import lookup
+from stallscope.schema import FORMAT
+from stallscope.schema.advice import Gain
+from stallscope.schema.prediction import Confirmation, MoreTime, TriedChange, TriedRule, Tuning
 
 from .advice import Rule, hardware, rules_of_thumb
 from .ideas import Idea
 from .search import Attempt, Search
-from .trials import Execute, Limits, Trials
-
-_CONSEQUENCES = {
-    "random stream": "{} shifts the random stream: a seeded run draws other augmentations, from the same distribution.",
-    "mathematics": "{} changes the training's mathematics. Check that the model still converges.",
-}
-_RACE = "A non-blocking copy reads its source later. Check that nothing refills a pinned buffer before it is copied."
-_KEPT_STATE = "Persistent workers keep their copy of the data set, and do not see changes made to it between epochs."
+from .trials import BATCH, Execute, Limits, Result, Trials
 
 
 class NoBaseline(StallscopeError):
@@ -55,31 +53,68 @@ def _result(search: Search, rules: list[Rule]) -> Tuning:
     entry = Tuning(
         format=FORMAT,
         run=str(trials.out),
-        outcome="improved" if won else "unconfirmed" if _unconfirmed(search) else "no change",
+        outcome=_outcome(search),
         settings=changes,
         baseline_ms=fmean(proof.steps_ms()[0] or [baseline.step_ms]),
         verdict=baseline.result.entry.verdict,
         confirmation=_confirmation(search),
         edits=Script.of(baseline.result.trial, all_loaders=True).edits(changes),
-        consequences=_consequences(changes),
-        tried=[_tried(attempt) for attempt in search.attempts],
+        consequences=words.consequences(changes, baseline.result.trial),
+        tried=[_tried(attempt, baseline.result) for attempt in search.attempts],
         rules_of_thumb=[_rule(search, rule) for rule in rules],
         hardware=hardware(search.best if won else baseline),
         trials=trials.count,
         seconds=trials.elapsed_s,
         memory_limit_bytes=search.memory_limit,
+        to_settle=_to_settle(search),
+        gain=_gain(search),
         notes=search.notes
         + ["A limit ended the search with ideas left: raise --max-trials or --max-time."] * search.cut_short,
     )
-    entry.summary = _summary(entry)
+    entry.summary = _summary(entry) + _how_to_settle(entry, search)
     return entry
 
 
-def _unconfirmed(search: Search) -> bool:
-    """A limit came before the evidence did."""
+def _outcome(search: Search) -> Literal["improved", "no change", "unconfirmed", "inconclusive"]:
+    """It is `unconfirmed` where a limit came before the evidence did, and `inconclusive` where that is too noisy."""
+    proof = search.proof
     if search.best is search.baseline:
-        return search.cut_short
-    return search.proof.change is None and all(each.step_ms for each in search.proof.new)
+        return "unconfirmed" if search.cut_short else "no change"
+    if proof.change is None and not proof.failed:
+        return "unconfirmed"
+    return "improved" if proof.holds else "inconclusive" if proof.is_open else "no change"
+
+
+def _repeats_needed(search: Search) -> int:
+    return search.proof.repeats_to_settle() if search.proof.is_open else max(search.trials.plan.repeats, search.repeats)
+
+
+def _to_settle(search: Search) -> MoreTime | None:
+    if _outcome(search) in ("improved", "no change"):
+        return None
+    trials = max(2, 2 * (_repeats_needed(search) - len(search.proof.new))) + (search.best is search.baseline)
+    return MoreTime(trials, search.trials.seconds_for(trials, search.baseline.result))
+
+
+def _how_to_settle(entry: Tuning, search: Search) -> str:
+    if (more := entry.to_settle) is None:
+        return ""
+    repeats = _repeats_needed(search)
+    options = f"--repeats {repeats} --max-trials {max(entry.trials + more.trials, 2 * repeats + 3)}"
+    if search.trials.limits.seconds is not None:
+        options += f" --max-time {ceil(1.2 * (entry.seconds + more.seconds))}s"
+    amount = f"{wording.duration(1000 * more.seconds)} more, for {wording.counted(more.trials, 'trial')},"
+    outcome = "should settle it" if entry.confirmation else "would test the next idea"
+    return f" About {amount} {outcome}: run with {options}."
+
+
+def _gain(search: Search) -> Gain | None:
+    if not search.proof.holds or (change := search.proof.change) is None:
+        return None
+    job = replace(search.baseline.result.entry, step_ms=fmean(search.proof.steps_ms()[0]))
+    job.epoch_s = job.epoch_s and job.epoch_s * job.mean_ms / search.baseline.step_ms
+    detail = " for the same samples" * (BATCH in search.best.changes)
+    return words.gain((1 - change.ratio) * job.mean_ms, "measured", job, job.ranks, detail)
 
 
 def _confirmation(search: Search) -> Confirmation | None:
@@ -96,21 +131,21 @@ def _confirmation(search: Search) -> Confirmation | None:
         predicted_gain=predicted_ms and 1 - predicted_ms / baseline.step_ms,
         gain=1 - change.ratio if change else None,
         gain_interval=[1 - bound for bound in reversed(change.bounds)] if change and change.bounds else None,
-        failed=len(search.proof.new) - len(new),
+        failed=search.proof.failed,
+        basis="sample" if BATCH in search.best.changes else "step",
+        baseline_samples_per_s=_throughput(search.proof.base),
+        samples_per_s=_throughput(search.proof.new),
     )
 
 
-def _consequences(changes: Settings) -> list[str]:
-    found = []
-    for kind, text in _CONSEQUENCES.items():
-        if keys := [key for key in changes if lookup(key).changes == kind]:
-            found.append(text.format(f"Changing {' and '.join(keys)}"))
-    found += [_RACE] * bool(changes.get("memory.non_blocking"))
-    return found + [_KEPT_STATE] * bool(changes.get("loader.persistent_workers"))
+def _throughput(results: list[Result]) -> float | None:
+    entries = [each.entry for each in results if each.step_ms and each.entry.samples_per_step]
+    samples = sum(entry.samples_per_step or 0 for entry in entries)
+    return 1000 * samples / sum(entry.mean_ms for entry in entries) if entries else None
 
 
-def _tried(attempt: Attempt) -> TriedChange:
-    entry = attempt.result.entry
+def _tried(attempt: Attempt, baseline: Result) -> TriedChange:
+    entry, ran = attempt.result.entry, bool(attempt.result.step_ms)
     return TriedChange(
         config=entry.config,
         settings=attempt.changes,
@@ -118,7 +153,9 @@ def _tried(attempt: Attempt) -> TriedChange:
         predicted_ms=attempt.predicted_ms,
         step_ms=attempt.result.step_ms,
         memory_bytes=entry.memory.host_peak_bytes,
-        status="failed" if not attempt.result.step_ms else "over memory" if attempt.over_memory else "ok",
+        status="failed" if not ran else "over memory" if attempt.over_memory else "no effect" if attempt.void else "ok",
+        samples_per_s=entry.samples_per_s if ran else None,
+        slowdown=attempt.result.time_ms(baseline) / baseline.entry.mean_ms - 1 if ran else None,
     )
 
 
@@ -142,16 +179,21 @@ def _summary(entry: Tuning) -> str:
     proof = entry.confirmation
     if proof is None:
         if entry.outcome == "unconfirmed":
-            return "Nothing that was tried helps, but a limit ended the search."
+            return "Inconclusive: nothing that was tried helps, but a limit ended the search."
         return f"No change is recommended: nothing within reach shortens the {wording.ms(entry.baseline_ms)} step."
     named = assignments(proof.settings)
     if proof.failed:
         return f"No change is recommended: {named} looked faster, but failed when it was run again."
     if proof.gain_interval is None:
-        return f"{named} looked faster, but the limits left no room to confirm it. Raise --max-trials or --max-time."
+        return f"Inconclusive: {named} looked faster, but the limits left no room to confirm it."
     low, high = proof.gain_interval
     gain = f"{proof.gain:z.0%} (95% interval: {low:z.0%} to {high:z.0%})"
+    if entry.outcome == "inconclusive":
+        return f"Inconclusive: {named} measured a gain of {gain}, which the repeats cannot tell from noise."
     if entry.outcome != "improved":
         return f"No change is recommended: {named} looked faster, but fresh repeats showed a gain of only {gain}."
+    if proof.basis == "sample" and proof.samples_per_s and proof.baseline_samples_per_s:
+        rates = f"from {proof.baseline_samples_per_s:,.1f} to {proof.samples_per_s:,.1f} samples/s"
+        return f"{named} takes throughput {rates}. The time per sample falls by {gain}."
     steps = f"from {wording.ms(entry.baseline_ms)} to {wording.ms(proof.step_ms)}"
     return f"{named} takes the step {steps}, a gain of {gain}."

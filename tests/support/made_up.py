@@ -17,6 +17,7 @@ class Job:
     per_host: int = 1
     cores: int = 16
     steps: int = 100
+    batch: int = 8
     forward: float = 10
     backward: float = 20
     decode: float = 0
@@ -76,7 +77,9 @@ def _tables(job, rank):
         length = sum(parts.values()) + job.unexplained
         times = {f"{part}_ns": spent for part, spent in parts.items()}
         times |= {"host_other_ns": job.host_work[1]} if job.host_work else {}
-        tables["steps"].append({**at, "warmup": False, "step_ns": length, "samples": 8, "read_bytes": 0, **times})
+        tables["steps"].append(
+            {**at, "warmup": False, "step_ns": length, "samples": job.batch, "read_bytes": 0, **times}
+        )
         fetch = {"cpu": job.decode, "runq": 0, "storage": job.disk, "blocked": job.remote}
         row = {**at, "loader": 0, "worker": -1, "wait_ns": wait, "wait_runq_ns": 0, "fetch_start_ns": now}
         row |= {f"fetch_{kind}_ns": spent for kind, spent in fetch.items()}
@@ -94,6 +97,7 @@ def _tables(job, rank):
 
 def _record(job, rank):
     loader = {"kind": "DataLoader", "trains": True, "num_workers": 0, "dataset": "Images", "shards": job.ranks}
+    loader["batch_size"] = job.batch
     model = {"gradient_bytes": job.gradient_bytes, "bucket_bytes": [job.gradient_bytes], "gradients_ready": [[1, 1]]}
     return {
         "rank": rank,

@@ -1,15 +1,18 @@
 """The search, on a job whose trials are made up from their settings."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from stallscope.analysis.render.tuning import of_tuning
 from stallscope.analysis.report.plain import to_builtins
+from stallscope.errors import InputError
 from stallscope.orchestrator.run.writer import run_record
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.store.files import write_json
 from stallscope.store.layout import RunFolder
+from stallscope.tune.consent import allowed_keys
 from stallscope.tune.trials import Limits
 from stallscope.tune.tuning import NoBaseline, tune
 from tests.support.made_up import Job, write_trial
@@ -24,7 +27,7 @@ def overlapped(job, settings, repeat):
     return replace(job, remote=max(0, job.remote / workers - 30)) if workers else job
 
 
-def tuned(out, job, world=overlapped, limits=Limits(20), **options):  # noqa: B008
+def tuned(out, job, world=overlapped, limits=Limits(20), repeats=3, **options):  # noqa: B008
     order = []
 
     def execute(plan):
@@ -36,7 +39,7 @@ def tuned(out, job, world=overlapped, limits=Limits(20), **options):  # noqa: B0
             write_trial(run.trial(trial.id), made, trial.config, trial.repeat)
             order.append(trial.config)
 
-    result = tune(make_plan("train.py", steps=35, repeats=3), out, execute, limits, **options)
+    result = tune(make_plan("train.py", steps=35, repeats=repeats), out, execute, limits, **options)
     assert result.trials == len(order) <= limits.trials
     assert of_tuning(result).summary[0].lines[0][1] == result.summary
     return to_builtins(result), order
@@ -67,7 +70,7 @@ def test_a_well_configured_job_is_left_alone(tmp_path):
 
 def test_a_limit_that_leaves_no_room_for_the_proof_gives_no_recommendation(tmp_path):
     result, _ = tuned(tmp_path / "trials", WAITING, limits=Limits(3))
-    assert (result["outcome"], result["settings"]) == ("unconfirmed", {})
+    assert (result["outcome"], result["settings"], result["to_settle"]["trials"]) == ("unconfirmed", {}, 6)
     result, order = tuned(tmp_path / "time", WAITING, limits=Limits(20, seconds=1e-6))
     assert result["outcome"] == "unconfirmed" and order == ["c00"]
 
@@ -109,3 +112,43 @@ def test_an_iterable_data_set_is_not_dealt_to_more_workers_and_a_kept_setting_st
 def test_a_baseline_without_steps_is_an_error(tmp_path):
     with pytest.raises(NoBaseline, match="nothing to tune"):
         tuned(tmp_path, Job(steps=2))
+
+
+def test_a_gain_that_noise_hides_is_inconclusive_and_the_stated_repeats_settle_it(tmp_path):
+    def noisy(job, settings, repeat):
+        faster = 6 * ("compute.compile" in settings) * (2 if repeat == 0 else 1)
+        return replace(job, forward=job.forward - faster + (0, 6, -6, 3, -3)[repeat % 5])
+
+    job, options = Job(cores=1, steps=10, forward=40), {"allowed": ["compute.compile"], "kept": [WORKERS]}
+    result, _ = tuned(tmp_path / "first", job, noisy, Limits(10), **options)
+    assert (result["outcome"], result["settings"], result["edits"]) == ("inconclusive", {}, [])
+    more = result["to_settle"]
+    assert more["seconds"] >= more["trials"] * 0.6 and "should settle it" in result["summary"]
+    repeats, trials = map(int, re.search(r"--repeats (\d+) --max-trials (\d+)", result["summary"]).groups())
+    result, _ = tuned(tmp_path / "second", job, noisy, Limits(trials), repeats, **options)
+    assert (result["outcome"], result["to_settle"]) == ("improved", None)
+
+
+def test_a_larger_batch_is_judged_by_throughput_and_doubles_while_that_pays(tmp_path):
+    def batched(job, settings, repeat):
+        batch = settings.get("batch.per_rank", 8)
+        return replace(job, batch=batch, backward={8: 20, 16: 30, 32: 90}[batch])
+
+    result, _ = tuned(tmp_path, Job(cores=1, steps=10), batched, allowed=["batch.per_rank"], kept=[WORKERS])
+    assert [each["settings"].get("batch.per_rank") for each in result["tried"]] == [None, 16, 32]
+    assert result["settings"] == {"batch.per_rank": 16} and "batch_size=16" in result["edits"][0]["summary"]
+    assert result["confirmation"]["gain"] == pytest.approx(1 / 3, abs=0.01) == result["gain"]["share"]
+    assert "samples/s" in result["summary"] and "learning rate" in result["consequences"][-1]
+
+
+def test_each_allowed_change_is_tried_once_and_no_other_is(tmp_path):
+    def fused(job, settings, repeat):
+        return replace(job, forward=5) if "compute.fused_optimizer" in settings else job
+
+    allowed = allowed_keys(["autocast,tf32", "fused", "cpu.gc_interval"])
+    result, _ = tuned(tmp_path, Job(cores=1, steps=10), fused, allowed=allowed, kept=[WORKERS])
+    assert len(result["tried"]) == 4 and result["settings"] == {"compute.fused_optimizer": True}
+    assert {key for each in result["tried"] for key in each["settings"]} == set(allowed) - {"compute.tf32"}
+    assert result["notes"] == ["compute.tf32 was allowed but not tried: the script uses no GPU."]
+    with pytest.raises(InputError, match="Did you mean compile"):
+        allowed_keys(["compiled"])

@@ -2,6 +2,7 @@ import pytest
 
 from stallscope.analysis.advice.edits import Script
 
+WORKERS = "loader.num_workers"
 MORE = {"loader.num_workers": 4, "loader.persistent_workers": True}
 
 
@@ -57,3 +58,55 @@ def test_a_line_that_cannot_be_rewritten_safely_is_only_pointed_at(tmp_path, sou
 
 def test_threads_that_the_script_does_not_set_are_set_in_its_environment(tmp_path):
     assert "OMP_NUM_THREADS=2" in edit(tmp_path, "pass", {"cpu.threads": 2}).summary
+
+
+FLAGS = """\
+parser.add_argument("-j", "--workers", type=int, default=1)
+parser.add_argument("--pin-memory", action="store_true")
+DataLoader(d, num_workers=args.workers, pin_memory=args.pin_memory, persistent_workers=True)
+DataLoader(d, num_workers=cfg.data.n)
+"""
+
+
+def edits(tmp_path, source, changes, line, args=()):
+    (script := tmp_path / "train.py").write_text(source)
+    return Script([{"site": {"file": str(script), "line": line}}], [], str(script), args).edits(changes)
+
+
+@pytest.mark.parametrize(
+    ("line", "args", "changes", "told"),
+    [
+        (3, [], {WORKERS: 4}, "Add --workers 4 to the command line."),
+        (3, ["-j", "1"], {WORKERS: 4}, "Run with -j 4 in place of -j 1."),
+        (3, ["--workers=1", "x"], {WORKERS: 4}, "Run with --workers=4 in place of --workers=1."),
+        (3, [], {"memory.pin": True}, "Add --pin-memory to the command line."),
+        (4, ["data.n=1"], {WORKERS: 4}, "Run with data.n=4 in place of data.n=1."),
+    ],
+)
+def test_a_value_that_comes_from_a_flag_is_changed_there(tmp_path, line, args, changes, told):
+    assert [(each.summary, each.new) for each in edits(tmp_path, FLAGS, changes, line, args)] == [(told, None)]
+
+
+def test_what_torch_refuses_without_workers_goes_with_them_however_they_are_set(tmp_path):
+    flag, call = edits(tmp_path, FLAGS, {WORKERS: 0}, 3)
+    assert "--workers 0" in flag.summary and call.new == "DataLoader(d, num_workers=args.workers, pin_memory=args.pin_memory)"
+    (unseen,) = edits(tmp_path, "DataLoader(d, **options)", {WORKERS: 0}, 1)
+    assert "Leave out prefetch_factor, persistent_workers" in unseen.summary
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "new"),
+    [
+        ("a = TrainingArguments('o')\nt.train()", {WORKERS: 2}, "a = TrainingArguments('o', dataloader_num_workers=2)"),
+        ("x = DataLoader(d)\nx = accelerator.prepare(x)", {WORKERS: 2}, "x = DataLoader(d, num_workers=2)"),
+        ("x = DataLoader(d, 8)\npass", {"batch.per_rank": 16}, "x = DataLoader(d, 16)"),
+        ("o = optim.AdamW(p, foreach=True)\npass", {"compute.fused_optimizer": True}, "o = optim.AdamW(p, fused=True)"),
+    ],
+)
+def test_the_edit_goes_to_the_line_that_decides_the_setting(tmp_path, source, changes, new):
+    assert [(each.line, each.new) for each in edits(tmp_path, source, changes, 2)] == [(1, new)]
+
+
+def test_a_line_that_holds_a_secret_is_not_shown(tmp_path):
+    (found,) = edits(tmp_path, 'DataLoader(Data("https://me:hunter2hunter2@store/x"))', {WORKERS: 2}, 1)
+    assert found.line == 1 and "hunter2" not in str(found)

@@ -1,0 +1,115 @@
+"""Advice on made-up runs, whose gains can be worked out by hand."""
+
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from stallscope.analysis.advice.conflicts import reconcile
+from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.findings.finding import finding
+from stallscope.analysis.predict.replay import Batch, Pipeline, Rank, StepDemand, StepTraffic, Workers, replay
+from stallscope.analysis.render import document, markdown, spreadsheet, terminal
+from stallscope.analysis.report.build import report_on
+from stallscope.schema import FORMAT
+from stallscope.store.files import create_run
+from tests.support.made_up import Job, write, write_trial
+
+WORKERS, HALF = "loader.num_workers", {"network.compression": "fp16"}
+WAITING = Job(cores=1, steps=30, remote=85)
+SLOW_LINK = Job(hosts=2, gpu=True, transfer=80, steps=20, loader={"batches_per_epoch": 6000})
+
+
+def report(path, job):
+    return report_on(load_run(write(path, job)))
+
+
+def swept(path, *configs, repeats=3):
+    """Each config is its settings and its job."""
+    listed = [{"id": f"c{index:02d}", "settings": settings} for index, (settings, _) in enumerate(configs)]
+    run = create_run(path, {"format": FORMAT, "source": "trace", "script": "train.py", "args": [], "configs": listed})
+    for config, (_, job) in zip(listed, configs, strict=True):
+        for repeat in range(repeats):
+            made = replace(job, forward=job.forward + 0.1 * repeat)
+            write_trial(run.trial(f"{config['id']}-r{repeat}"), made, config["id"], repeat)
+    return report_on(load_run(path))
+
+
+def test_the_gain_is_that_of_the_setting_and_the_bound_is_kept_apart(tmp_path):
+    (found,) = report(tmp_path, SLOW_LINK).configs[0].findings
+    assert (found.settings, found.gain_basis) == (HALF, "predicted")
+    assert (found.predicted_gain_ms, found.max_gain_ms) == (approx(39.5, abs=0.5), approx(80))
+    assert "mathematics" in found.consequences[0] and "fp16_compress_hook" in found.edits[0].summary
+
+
+def test_every_format_opens_with_what_to_do_and_its_gain_per_epoch_and_in_gpu_hours(tmp_path):
+    made = report(tmp_path, SLOW_LINK)
+    (advice,) = made.configs[0].advice
+    assert (advice.gain.epoch_s, advice.gain.gpu_hours_per_day) == approx((237, 17.2), rel=0.01)
+    opening = document.of_report(made)
+    for text in (terminal.render(opening, 200), markdown.render(opening)):
+        top = text[: text.index("Budget")]
+        assert "Send the gradients in 16 bits" in top and "of each 11.0 min epoch" in top
+        assert "17 of the 48 GPU-hours" in top and "At most" not in top
+    assert "Send the gradients in 16 bits.,predicted" in spreadsheet.render(made)
+
+
+def test_advice_without_a_setting_is_labelled_as_an_upper_bound(tmp_path):
+    config = report(tmp_path, replace(SLOW_LINK, model={"comm_hook": "own"})).configs[0]
+    assert (config.findings[0].gain_basis, config.findings[0].settings) == ("upper bound", {})
+    assert config.advice[0].gain.summary.startswith("At most 80.0 ms")
+
+
+def test_the_fewest_workers_that_keep_up_are_advised_once_for_all_findings(tmp_path):
+    findings = report(tmp_path, Job(cores=4, steps=30, remote=45, decode=35)).configs[0].findings
+    assert [(each.kind, each.settings) for each in findings] == [("input_wait", {WORKERS: 3}), ("heavy_preprocessing", {})]
+    assert findings[0].predicted_gain_ms == approx(78.5, abs=1) and findings[0].next_step.startswith("Give each rank 3")
+
+
+def test_a_setting_that_would_not_help_is_dropped_with_the_reason(tmp_path):
+    (found,) = report(tmp_path, Job(cores=1, steps=30, decode=60)).configs[0].findings
+    assert (found.settings, found.edits, found.gain_basis) == ({}, [], "upper bound")
+    assert found.rejected[0].startswith("More workers would not help")
+
+
+def test_an_iterable_data_set_is_not_dealt_to_several_workers(tmp_path):
+    (found,) = report(tmp_path, replace(WAITING, loader={"iterable": True})).configs[0].findings
+    assert found.settings == {WORKERS: 1} and found.predicted_gain_ms == approx(28.5, abs=1)
+
+
+def test_where_the_model_declines_a_setting_that_can_harm_is_not_advised(tmp_path):
+    found = report(tmp_path, replace(SLOW_LINK, unexplained=14)).configs[0].findings[0]
+    assert (found.settings, found.predicted_gain_ms) == ({}, None) and "cannot tell" in found.rejected[0]
+
+
+@pytest.mark.parametrize("tried", [3, 2])
+def test_what_the_sweep_measured_as_worse_is_withdrawn_from_the_config_and_its_trials(tmp_path, tried):
+    made = swept(tmp_path, ({}, WAITING), ({WORKERS: tried}, replace(WAITING, remote=120)))
+    for entry in (made.configs[0], *made.trials[:3]):
+        (found,) = entry.findings
+        assert not found.settings and "workers" not in found.next_step and found.gain_basis == "upper bound"
+        assert found.rejected == [f"Config c01 tried {WORKERS}={tried}, and took 30% more time."]
+
+
+def test_a_gain_that_the_sweep_measured_takes_the_place_of_the_prediction(tmp_path):
+    other_link = ({WORKERS: 3, "network.bandwidth": "1Gbit"}, replace(WAITING, remote=200))
+    made = swept(tmp_path, ({}, WAITING), other_link, ({WORKERS: 3}, replace(WAITING, remote=35)))
+    (advice,) = made.configs[0].advice
+    assert (advice.gain.basis, advice.gain.step_ms) == ("measured", approx(50)) and "c02" in advice.gain.summary
+
+
+def test_findings_never_pull_a_setting_both_ways(tmp_path):
+    trial = load_run(write(tmp_path, Job(steps=3))).trials[0]
+    more, none = (finding(kind, "", "", {WORKERS: count}) for kind, count in (("input_wait", 4), ("too_few_cores", 0)))
+    reconcile([more, none], trial)
+    assert (more.settings, none.settings) == ({WORKERS: 4}, {})
+    reconcile([more, finding("shm_nearly_full", "", "")], trial)
+    assert not more.settings and "memory" in more.rejected[0]
+
+
+@pytest.mark.parametrize(("workers", "step_ms"), [(1, 40), (4, 11)])
+def test_a_wait_for_a_workers_gil_ends_once_the_workers_keep_up(workers, step_ms):
+    steps, batches = [StepDemand(1, 0, 0, 10, 0, 0, 0)] * 240, [Batch(0, 0, 0, 40, False)] * 248
+    rank = Rank(0, 0, 1, Workers(workers, receive=1, handover=25), steps, batches)
+    (ends,) = replay(Pipeline([rank], [16], [0], [StepTraffic()] * 240, [])).ends
+    assert (ends[-1] - ends[39]) / 200 == approx(step_ms, rel=0.05)
