@@ -17,7 +17,7 @@ from tests.support.made_up import Job, write, write_trial
 
 WORKERS, HALF = "loader.num_workers", {"network.compression": "fp16"}
 WAITING = Job(cores=1, steps=30, remote=85)
-SLOW_LINK = Job(hosts=2, gpu=True, transfer=80, steps=20, loader={"batches_per_epoch": 6000})
+SLOW_LINK = Job(hosts=2, gpu=True, transfer=80, steps=20, host_work=(1, 1), loader={"batches_per_epoch": 6000})
 
 
 def report(path, job):
@@ -62,7 +62,10 @@ def test_advice_without_a_setting_is_labelled_as_an_upper_bound(tmp_path):
 
 def test_the_fewest_workers_that_keep_up_are_advised_once_for_all_findings(tmp_path):
     findings = report(tmp_path, Job(cores=4, steps=30, remote=45, decode=35)).configs[0].findings
-    assert [(each.kind, each.settings) for each in findings] == [("input_wait", {WORKERS: 3}), ("heavy_preprocessing", {})]
+    assert [(each.kind, each.settings) for each in findings] == [
+        ("input_wait", {WORKERS: 3}),
+        ("heavy_preprocessing", {}),
+    ]
     assert findings[0].predicted_gain_ms == approx(78.5, abs=1) and findings[0].next_step.startswith("Give each rank 3")
 
 

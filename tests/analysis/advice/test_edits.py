@@ -89,7 +89,10 @@ def test_a_value_that_comes_from_a_flag_is_changed_there(tmp_path, line, args, c
 
 def test_what_torch_refuses_without_workers_goes_with_them_however_they_are_set(tmp_path):
     flag, call = edits(tmp_path, FLAGS, {WORKERS: 0}, 3)
-    assert "--workers 0" in flag.summary and call.new == "DataLoader(d, num_workers=args.workers, pin_memory=args.pin_memory)"
+    assert (
+        "--workers 0" in flag.summary
+        and call.new == "DataLoader(d, num_workers=args.workers, pin_memory=args.pin_memory)"
+    )
     (unseen,) = edits(tmp_path, "DataLoader(d, **options)", {WORKERS: 0}, 1)
     assert "Leave out prefetch_factor, persistent_workers" in unseen.summary
 
