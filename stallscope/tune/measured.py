@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
+from stallscope.analysis.advice.in_force import in_force, ranks_per_node, usable_cores
 from stallscope.analysis.predict import question
 from stallscope.analysis.predict.model import StepModel
 from stallscope.analysis.predict.scenario import LIKELY, Assumptions, Scenario
@@ -14,13 +14,6 @@ from stallscope.schema.facts import Machine
 from .trials import Result
 
 _RANK_STEPS = 240
-_LOADER_FACTS = {
-    "loader.num_workers": ("num_workers", 0),
-    "loader.prefetch_factor": ("prefetch_factor", 2),
-    "loader.persistent_workers": ("persistent_workers", False),
-    "memory.pin": ("pin_memory", False),
-}
-_DEFAULTS: Settings = {"memory.gradient_as_bucket_view": False, "network.compression": "none"}
 
 
 @dataclass(frozen=True)
@@ -39,15 +32,11 @@ class MeasuredConfig:
 
     @property
     def ranks_per_node(self) -> int:
-        return max(1, self.result.entry.ranks // max(1, len(self.result.entry.hosts)))
+        return ranks_per_node(self.result.trial)
 
     @cached_property
     def cores(self) -> int:
-        """That the ranks of the first node may use."""
-        host = self.result.record.get("host")
-        local = [each.get("cpu", {}) for each in self.result.trial.ranks.values() if each.get("host") == host]
-        allowed = len({core for cpu in local for core in cpu.get("affinity", ())}) or 1
-        return max(1, round(min(allowed, local[0].get("quota") or allowed)))
+        return usable_cores(self.result.trial)
 
     @property
     def machine(self) -> Machine:
@@ -58,12 +47,7 @@ class MeasuredConfig:
 
     def value(self, key: str) -> Value:
         """What was in force, whether the script or a setting chose it. None where the run does not show it."""
-        if key in _LOADER_FACTS and self.result.loaders:
-            fact, default = _LOADER_FACTS[key]
-            return cast(Value, self.result.loaders[0].get(fact)) or default
-        if key == "cpu.threads":
-            return self.model.threads
-        return self.result.trial.settings.get(key, _DEFAULTS.get(key))
+        return in_force(self.result.trial, key)
 
     def number(self, key: str, changes: Settings | None = None) -> int:
         return int((changes or {}).get(key, self.value(key)) or 0)
