@@ -85,7 +85,7 @@ COLLECTIVES = (
     Column("peer", "For a send or a receive: the global rank of the other end.", "int32"),
     Column("wire_bytes", "The bytes that this rank really sent for it, or for a receive those that it received."),
     Column("launch_time_ns", "When the rank issued it, on the same clock. Before `start_ns` if it was asynchronous."),
-    Column("model_ns", "Of the step's time before the wait: in forward, backward and the optimizer.", spooled=False),
+    Column("model_ns", "Of the step's time before the wait: in forward, backward and the optimizer."),
     Column(
         "phase",
         "Where the rank waited: `forward`, `backward`, `optimizer`, `data`, `checkpoint`, or `loop` for elsewhere.",

@@ -65,6 +65,7 @@ class Cuda:
             ("stream", torch.cuda.Stream, "synchronize"),
             ("event", torch.cuda.Event, "synchronize"),
         ]
+        self.event_record_calls = [(torch.cuda.Event, "record")]
         self.stream_wait_calls = [(torch.cuda.Event, "wait")]
 
     def contexts(self) -> list[int]:

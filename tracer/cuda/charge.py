@@ -1,11 +1,9 @@
 """Turns a step as the host saw it into the step as the GPU saw it. All times are in nanoseconds."""
 
-from bisect import bisect_left
 from collections.abc import Container, Iterable
 
-from stallscope.schema.spool import COLLECTIVE_ROW, TOTALS
+from stallscope.schema.spool import TOTALS
 
-from ..recording.recorder import Step
 from ..recording.timeline import (
     BACKWARD,
     BLOCKED,
@@ -45,7 +43,6 @@ _ON_HOST_CLOCK = {
     BACKWARD: _HOST_BACKWARD,
     OPTIMIZER: _HOST_OPTIMIZER,
 }
-_START, _LEAD, _EXPOSED, _RUNQ = map(COLLECTIVE_ROW.index, ("start_ns", "lead_ns", "exposed_ns", "runq_ns"))
 
 # A GPU that keeps up is behind by its last kernels only. One that is the limit falls further behind as the phase goes
 # on, until the launch queue is full: about 1,000 kernels, of which none takes under 2 microseconds.
@@ -73,7 +70,7 @@ def device_totals(host_totals: list[int], segments: list[Segment], syncing_phase
         if segment.aside:
             totals[VALIDATION] += segment.device_ns
         elif phase == COMM:
-            own, queued = _ddp_work(segment)
+            own, queued = ddp_work(segment)
             totals[COMM] += segment.device_ns - own - queued
             totals[LAUNCH] += own
             totals[RUNQ] += queued
@@ -130,7 +127,7 @@ def _charge(totals: list[int], segment: Segment, may_sync: bool) -> None:
     totals[_ON_HOST_CLOCK.get(phase, _HOST_OTHER)] += max(0, host_ns - segment.synced_ns - stalled)
 
 
-def _ddp_work(segment: Segment) -> tuple[int, int]:
+def ddp_work(segment: Segment) -> tuple[int, int]:
     """Of a wait for gradients: DDP launching the copies out of its buckets, and waiting for a core to do so."""
     if not segment.ddp_ns or min(segment.lag_before_ns, segment.lag_after_ns) >= _FULL_QUEUE_NS:
         return 0, 0
@@ -164,22 +161,3 @@ def find_copy_wait(segment: Segment, copies: Iterable[SideCopy]) -> None:
             copy.awaited_ns += overlap
             segment.copy_wait_ns += overlap
             begin = until
-
-
-def device_collectives(step: Step, segments: list[Segment], last_end_ns: int) -> tuple[list[tuple[int, ...]], int]:
-    """The step's collectives with the GPU's times, and when the last of them ended on the GPU's clock."""
-    rows = sorted(map(list, step.collectives), key=lambda row: row[_START])
-    starts = [row[_START] for row in rows]
-    waits: list[list[Segment]] = [[] for _ in rows]
-    for segment in segments:
-        if segment.phase == COMM and not segment.aside and rows:
-            waits[min(bisect_left(starts, segment.start_ns), len(rows) - 1)].append(segment)
-    for row, own in zip(rows, waits, strict=True):
-        whole = sum([segment.device_ns for segment in own])
-        row[_EXPOSED] = whole - sum([sum(_ddp_work(segment)) for segment in own])
-        row[_RUNQ] = min(row[_RUNQ], row[_EXPOSED], sum([segment.exposed_ns for segment in own]))
-        if own:
-            end = own[-1].at_ns + own[-1].device_ns
-            row[_START] += own[0].lag_before_ns + whole - row[_EXPOSED]
-            row[_LEAD], last_end_ns = max(0, end - last_end_ns - row[_EXPOSED]), end
-    return list(map(tuple, rows)), last_end_ns

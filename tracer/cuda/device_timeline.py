@@ -18,9 +18,12 @@ from ..recording.timeline import (
     BACKWARD,
     COMM,
     CUDA_CONTEXT,
+    DATA,
     FORWARD,
     H2D,
+    HOST,
     LAUNCH,
+    LOSS,
     OPTIMIZER,
     SHORT_NS,
     TRACER,
@@ -33,12 +36,12 @@ from .charge import (
     HOST_PASSES,
     LOADING,
     STALLS,
-    device_collectives,
     device_totals,
     find_copy_wait,
     undecided_ns,
 )
 from .clock import DeviceClock, History, Segment, SideCopy
+from .collective_times import device_collectives
 from .driver_calls import DriverCalls, estimate_driver_time
 from .tallies import Call, Tallies
 
@@ -52,6 +55,7 @@ _CALIBRATE_EVERY_NS = 50_000_000
 _BRIEF_NS = 50_000
 _ALWAYS_BEGINS = frozenset((FORWARD, COMM, H2D, CUDA_CONTEXT))
 _ALWAYS_ENDS = _ALWAYS_BEGINS | {OPTIMIZER}
+_BEFORE_A_PASS = frozenset((HOST, LOSS, DATA, OPTIMIZER))
 _stalls_of = itemgetter(*STALLS)
 _NO_STALLS = (0,) * len(STALLS)
 
@@ -134,7 +138,7 @@ class DeviceTimeline:
             queued = sum([runq for _, runq in self._autograd.advance()]) if span_ns >= 2 * SHORT_NS else 0
             segment.stalls = (min(span_ns, stalls[0] + queued), *stalls[1:-1], 0)
         self._driver.observe(segment)
-        if begun == FORWARD:
+        if begun == FORWARD and ended in _BEFORE_A_PASS:  # inside one, a side stream may be the current one
             self.clock.follow_stream()
         if len(self.segments) % _READ_EVERY == 0:
             with self._cuda.on(self.index):

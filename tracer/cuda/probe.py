@@ -8,6 +8,7 @@ import torch.distributed as dist
 from stallscope.schema.gpu import GpuRecord
 
 from ..probes.guard import Guard
+from ..probes.waits import waits_of
 from ..recording.session import Session
 from . import nccl
 from .api import Cuda
@@ -16,6 +17,7 @@ from .device_timeline import DeviceTimeline
 from .graphs import GraphProbe
 from .hidden_syncs import HiddenSyncProbe
 from .startup import StartupProbe, take_from
+from .streams import StreamProbe
 from .transfers import TransferProbe
 
 
@@ -72,6 +74,7 @@ class CudaProbe:
         )
         self._session.record["timeline"], self._session.record["gpu"] = "device", self._record
         self._guards["copy"].protect(TransferProbe(self._guards["copy"], self._cuda, self._device).install)()
+        StreamProbe(Guard(self._session, "CUDA stream"), self._cuda, self._device, waits_of(self._session)).install()
         guard = self._guards["sync"]
         guard.protect(HiddenSyncProbe(guard, self._cuda, self._device, self._record).install)()
 

@@ -7,6 +7,7 @@ from .collectives import CollectiveProbe
 from .compiler import CompilerProbe
 from .fetches import Fetches
 from .forward import ForwardProbe
+from .functional import FunctionalProbe
 from .guard import Guard, hide_from_compiler
 from .host import install_host_probes
 from .join import JoinProbe
@@ -15,22 +16,25 @@ from .modes import ModesProbe
 from .optimizer import OptimizerProbe
 from .process import ProcessProbe
 from .process_group import install_process_group_probe
+from .styles import Probes, install_styles
 from .threads import ThreadsProbe
 from .unsupported import UnsupportedProbe
-from .waits import Waits
+from .waits import waits_of
 from .warmup import WarmupProbe
 
 
 def install(session: Session, *, may_have_gpu: bool) -> None:
-    fetches, waits = Fetches(session), Waits(session)
+    fetches, waits = Fetches(session), waits_of(session)
     forward = ForwardProbe(Guard(session, "forward"))
+    backward = BackwardProbe(Guard(session, "backward"), forward)
     probes = (
         LoaderProbe(Guard(session, "loader"), fetches),
         BatchFunctionProbe(Guard(session, "batch function", essential=False), fetches),
         forward,
-        BackwardProbe(Guard(session, "backward"), forward, waits),
+        backward,
         OptimizerProbe(Guard(session, "optimizer")),
         CollectiveProbe(Guard(session, "collective"), waits),
+        FunctionalProbe(Guard(session, "functional collective"), waits),
         CompilerProbe(Guard(session, "torch.compile"), forward),
         JoinProbe(Guard(session, "join"), waits),
         UnsupportedProbe(Guard(session, "parallelism")),
@@ -39,6 +43,7 @@ def install(session: Session, *, may_have_gpu: bool) -> None:
         ThreadsProbe(Guard(session, "thread", essential=False)),
         WarmupProbe(Guard(session, "warm-up", essential=False)),
     )
+    install_styles(session, Probes(waits, forward, backward))
     for probe in probes:
         probe.guard.protect(probe.install)()
     for name, action in (("process group", install_process_group_probe), ("host", install_host_probes)):

@@ -1,32 +1,37 @@
-"""Times the script's own collectives, and DDP's broadcast of buffers.
+"""Times the waits for a process group's collectives: in blocking calls, in `Work.wait`, and in futures.
 
 The process group's methods are patched, not the functions of `torch.distributed`: scripts import those by name,
 and torch.compile recognises them by identity.
 """
 
+from collections.abc import Callable
 from functools import partial
-from threading import get_ident
+from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from ..recording.timeline import BACKWARD, COMM
+from .groups import Collective
 from .guard import RAISED, Guard
-from .tensors import size_bytes, tensors_in
 from .waits import Wait, Waits
 
-# Method -> kind, and which argument holds the whole message. Names differ between torch versions.
+# Method -> kind, and which argument holds the rank's own part of the message. Names differ between torch versions.
 _METHODS = {
     "allreduce": ("all_reduce", 1),
     "allreduce_coalesced": ("all_reduce", 1),
-    "allgather": ("all_gather", 1),
-    "allgather_coalesced": ("all_gather", 1),
-    "all_gather_single": ("all_gather", 1),
-    "_allgather_base": ("all_gather", 1),
-    "reduce_scatter": ("reduce_scatter", 2),
-    "reduce_scatter_single": ("reduce_scatter", 2),
-    "_reduce_scatter_base": ("reduce_scatter", 2),
+    "allgather": ("all_gather", 2),
+    "allgather_coalesced": ("all_gather", 2),
+    "allgather_into_tensor_coalesced": ("all_gather", 2),
+    "all_gather_single": ("all_gather", 2),
+    "all_gather_single_coalesced": ("all_gather", 2),
+    "_allgather_base": ("all_gather", 2),
+    "reduce_scatter": ("reduce_scatter", 1),
+    "reduce_scatter_single": ("reduce_scatter", 1),
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1),
+    "_reduce_scatter_base": ("reduce_scatter", 1),
     "alltoall": ("all_to_all", 2),
     "alltoall_base": ("all_to_all", 2),
     "all_to_all_single": ("all_to_all", 2),
@@ -35,67 +40,124 @@ _METHODS = {
     "gather": ("gather", 2),
     "scatter": ("scatter", 1),
     "barrier": ("barrier", 0),
-    "monitored_barrier": ("barrier", 0),
     "send": ("send", 1),
     "recv": ("recv", 1),
 }
-_MOST_PENDING = 1024  # comm hooks launch collectives that Python never waits for
+_MESSAGES = ("send", "recv")
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
 class CollectiveProbe:
     def __init__(self, guard: Guard, waits: Waits) -> None:
         self.guard = guard
-        self._waits = waits
-        self._session, self._timeline = guard.session, guard.session.timeline
-        self._pending: dict[int, tuple[Wait | None, tuple[int, int], int]] = {}  # by id: a reference holds tensors
+        self._waits, self._groups = waits, waits.groups
+        self._awaitable: WeakKeyDictionary[Any, list[Collective]] = WeakKeyDictionary()  # by their work or future
+        self._from_any_rank: WeakKeyDictionary[Any, Args] = WeakKeyDictionary()  # the arguments of such receives
+        self._batches: dict[str, list[Collective]] = {}  # by group, while it coalesces
+        self._blocked: tuple[Any, Wait] | None = None  # a blocking call's work, between its launch and its wait
 
     def install(self) -> None:
         if not dist.is_available():
             return
+        patch, group, leave = self.guard.patch, dist.ProcessGroup, self._waits.leave
         for method, (kind, argument) in _METHODS.items():
-            if hasattr(dist.ProcessGroup, method):
-                self.guard.patch(dist.ProcessGroup, method, partial(self._launching, kind, argument), self._launched)
-        self.guard.patch(dist.Work, "wait", self._waiting, self._launched)
-        # Private: DDP broadcasts its buffers through it, in C++.
-        self.guard.patch(dist, "_broadcast_coalesced", partial(self._launching, "buffers", 1), self._launched)
+            if hasattr(group, method):
+                patch(group, method, partial(self._launching, kind, argument), self._launched)
+        patch(group, "monitored_barrier", partial(self._blocking, "barrier", 0), leave)
+        patch(group, "recv_anysource", lambda args, kwargs: args, self._receiving_from_any_rank)
+        # Private: DDP broadcasts its buffers through the first, and `batch_isend_irecv` makes one work with the others.
+        patch(dist, "_broadcast_coalesced", partial(self._blocking, "buffers", 1), leave)
+        patch(group, "_start_coalescing", lambda args, kwargs: args[0].group_name, self._batch_began)
+        patch(group, "_end_coalescing", self._ending_batch, self._launched)
+        patch(dist.Work, "wait", self._waiting, self._waited)
+        patch(dist.Work, "get_future", self._awaited_by, self._hand_on)
+        # Private: the public class wraps these, and a work's future is of the private one.
+        patch(torch._C.Future, "then", self._awaited_by, self._hand_on)
+        patch(torch._C.Future, "wait", self._waiting_for_future, leave)
+        patch(torch._C, "_collect_all", self._collecting, self._hand_on)
 
-    def _in_training_thread(self) -> bool:
-        timeline = self._timeline
-        if timeline.phase == COMM or self._session.stopping or not self._session.begun:
-            return False
-        # On a GPU the backward pass runs in autograd's own thread. Private: nothing public says whether this is it.
-        in_backward = timeline.phase == BACKWARD and torch._C._current_graph_task_id() != -1
-        return in_backward or get_ident() == timeline.thread
-
-    def _launching(self, kind: str, argument: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        group = args[0]
-        if not self._in_training_thread() or (size := group.size()) == 1:
-            return None
-        name = group.group_name
-        if kind in ("send", "recv"):
-            ends = (group.rank(), args[2]) if kind == "send" else (args[2], group.rank())
-            name, size = f"{name}:{ends[0]}>{ends[1]}", 2
+    def _issue(self, kind: str, argument: int, args: Args) -> Collective | None:
         message = args[argument] if 0 < argument < len(args) else ()
-        payload = size_bytes(list(message) if kind == "buffers" else tensors_in(message))
-        number = self._waits.number(name, kind, size)
-        blocking = not getattr(kwargs.get("opts", args[-1]), "asyncOp", True)
-        return self._waits.begin(), number, payload, blocking
+        return self._groups.issue(args[0], kind, message, args[2] if kind in _MESSAGES else None)
 
-    def _launched(self, token: Any, work: Any) -> None:
-        wait, number, payload, blocking = token
-        if work is not RAISED and isinstance(work, dist.Work):
-            if blocking:  # the wait follows at once, and the launch is part of it
-                self._waits.pause(wait, blocking=False)
-            else:
-                self._waits.abandon(wait)
-            self._pending[id(work)] = (wait if blocking else None, number, payload)
-            if len(self._pending) > _MOST_PENDING:
-                del self._pending[next(iter(self._pending))]
-        else:
-            self._waits.pause(wait)
-            self._waits.record(wait, number, payload)
+    def _blocking(self, kind: str, argument: int, args: Args, kwargs: Kwargs) -> Wait | None:
+        collective = self._issue(kind, argument, args)
+        return None if collective is None else self._waits.enter((collective,))
 
-    def _waiting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._in_training_thread() or (launched := self._pending.pop(id(args[0]), None)) is None:
+    def _launching(self, kind: str, argument: int, args: Args, kwargs: Kwargs) -> Wait | list[Collective] | None:
+        if self._blocked is not None and self._blocked[1].collectives[0].group == args[0].group_name:
+            self._waits.leave(self._unblock())  # nobody waited for it after all
+        if (collective := self._issue(kind, argument, args)) is None:
             return None
-        return self._waits.begin(launched[0]), *launched[1:], True
+        if self._batches and (batch := self._batches.get(args[0].group_name)) is not None:
+            batch.append(collective)
+            return None
+        if getattr(kwargs.get("opts", args[-1]), "asyncOp", True):
+            return [collective]
+        return self._waits.enter((collective,))
+
+    def _launched(self, token: Wait | list[Collective], work: Any) -> None:
+        timed_in_wait = getattr(type(work), "wait", None) is dist.Work.wait
+        if not isinstance(token, Wait):
+            if timed_in_wait:
+                self._awaitable[work] = token
+        elif timed_in_wait:  # the wait follows at once, and the launch is part of it
+            self._blocked = work, token
+        else:
+            self._waits.leave(token)
+
+    def _unblock(self) -> Wait:
+        assert self._blocked is not None
+        (_, wait), self._blocked = self._blocked, None
+        return wait
+
+    def _batch_began(self, group: str, result: Any) -> None:
+        if result is not RAISED:
+            self._batches[group] = []
+
+    def _ending_batch(self, args: Args, kwargs: Kwargs) -> list[Collective] | None:
+        return self._batches.pop(args[0].group_name, None) or None
+
+    def _receiving_from_any_rank(self, args: Args, work: Any) -> None:
+        if isinstance(work, dist.Work):
+            self._from_any_rank[work] = args
+
+    def _waiting(self, args: Args, kwargs: Kwargs) -> Wait | Callable[[Any], None] | None:
+        work = args[0]
+        if self._blocked is not None and self._blocked[0] is work:
+            return self._unblock()
+        if collectives := self._awaitable.get(work):
+            return self._waits.enter(collectives)
+        if (call := self._from_any_rank.pop(work, None)) is not None:
+            wait = self._waits.begin(Wait()) if self._waits.holds_up_the_step() else None
+            return partial(self._received, work, call, wait)
+        return None
+
+    def _waited(self, token: Wait | Callable[[Any], None], result: Any) -> None:
+        if isinstance(token, Wait):
+            self._waits.leave(token)
+        else:
+            token(result)
+
+    def _received(self, work: Any, call: Args, wait: Wait | None, result: Any) -> None:
+        """Only now is the sender known. Private: `torch.distributed.recv` asks in the same way."""
+        collective = None if result is RAISED else self._groups.issue(call[0], "recv", call[1], work._source_rank())
+        if wait is not None:
+            wait.collectives = () if collective is None else (collective,)
+            self._waits.leave(wait)
+
+    def _awaited_by(self, args: Args, kwargs: Kwargs) -> list[Collective] | None:
+        return self._awaitable.get(args[0])
+
+    def _collecting(self, args: Args, kwargs: Kwargs) -> list[Collective] | None:
+        found = [each for future in args[0] for each in self._awaitable.get(future, ()) if not each.recorded]
+        return sorted(found, key=attrgetter("launched_ns")) or None
+
+    def _hand_on(self, collectives: list[Collective], future: Any) -> None:
+        if future is not RAISED:
+            self._awaitable[future] = collectives
+
+    def _waiting_for_future(self, args: Args, kwargs: Kwargs) -> Wait | None:
+        collectives = self._awaitable.get(args[0])
+        return self._waits.enter(collectives) if collectives else None

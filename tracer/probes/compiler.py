@@ -5,10 +5,14 @@ inlined into a compiled function can be seen only as a graph.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from threading import get_ident
 from typing import Any
+
+import torch
 
 from ..recording.imports import after_import
 from ..recording.timeline import BLOCKED, HOST, RUNQ
@@ -86,17 +90,29 @@ class CompilerProbe:
 
         @functools.wraps(compile_graph)
         def call_user_compiler(graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            hides_collectives = any(_is_collective(node.target) for node in module.graph.nodes)
+            hides_collectives = _bypasses_operators(graph) and any(map(_may_communicate, module.graph.nodes))
             compiled = compile_graph(graph, module, *args, **kwargs)
             if graph.export or graph.package is not None or self._compiling is None:  # those are to be stored
                 return compiled
             if hides_collectives and get_ident() == self._timeline.thread:
-                text = "a collective was compiled into a graph, where its wait cannot be told from compute"
+                text = "a collective was compiled into C++ or a CUDA graph, where its wait cannot be told from compute"
                 self._session.recorder.note(text, blinding=True)
             return self._forward.timed_graph(compiled)
 
         graphs.call_user_compiler = call_user_compiler
 
 
-def _is_collective(target: Any) -> bool:
-    return "c10d" in str(target) or "_functional_collectives" in (getattr(target, "__module__", None) or "")
+def _bypasses_operators(graph: Any) -> bool:
+    """Whether Inductor is set to run the graph's collectives without calling their operators in each step."""
+    if not isinstance(options := getattr(graph.compiler_fn, "config", None), dict):
+        return False
+    config = importlib.import_module("torch._inductor.config")
+    names = ["cpp_wrapper", "_micro_pipeline_tp", *["triton.cudagraphs"] * torch.cuda.is_initialized()]
+    return any(options.get(name, attrgetter(name)(config)) for name in names)
+
+
+def _may_communicate(node: Any) -> bool:
+    named = f"{node.target} {getattr(node.target, '__module__', '')}"
+    return (
+        "c10d" in named or "_functional_collectives" in named or hasattr(node.meta.get("example_value"), "placements")
+    )

@@ -40,7 +40,7 @@ class JoinProbe:
         Join.__exit__ = __exit__  # type: ignore[method-assign]
 
     def _realign(self, group: Any, device: torch.device) -> None:
-        session, counts = self._session, self._waits.counts
+        session, counts = self._session, self._waits.groups.counts
         name = group.group_name
         most = torch.tensor([session.steps_done, -session.steps_done, counts[name], session.stopping], device=device)
         dist.all_reduce(most, dist.ReduceOp.MAX, group)

@@ -23,7 +23,7 @@ _LOOKS = [2**power for power in range(9)]
 class ModesProbe:
     def __init__(self, guard: Guard, forward: ForwardProbe) -> None:
         self.guard = guard
-        self._session, self._replicas = guard.session, forward.replicas
+        self._session, self._replicas = guard.session, forward.wrappers
         self._observed = guard.session.record.setdefault("observed", {})
         self._origins: dict[str, DebugMode] = {}
         self._were_on: set[str] = set()

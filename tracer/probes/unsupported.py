@@ -10,13 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..recording.imports import after_import
 from .guard import RAISED, Guard
 
-# What it is called, and the module and class that it is built with. Two of torch's have no public class.
+# What it is called, and the module and class that it is built with. The one of torch's has no public class.
 ENGINES = (
-    ("FSDP", "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"),
-    ("FSDP2 (fully_shard)", "torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"),
     ("composable DDP (replicate)", "torch.distributed._composable.replicate", "_ReplicateState"),
-    ("pipeline parallelism", "torch.distributed.pipelining.schedules", "PipelineScheduleSingle"),
-    ("pipeline parallelism", "torch.distributed.pipelining.schedules", "PipelineScheduleMulti"),
     ("DeepSpeed", "deepspeed.runtime.engine", "DeepSpeedEngine"),
     ("Megatron's DDP", "megatron.core.distributed", "DistributedDataParallel"),
     ("FairScale's FSDP", "fairscale.nn.data_parallel", "FullyShardedDataParallel"),
@@ -51,8 +47,6 @@ class UnsupportedProbe:
         if name := _FOREIGN_OPTIMIZERS.get(type(optimizer).step.__module__.partition(".")[0]):
             self._refuse(name)
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            if type(parameter).__name__ == "DTensor":
-                return self._refuse("tensor parallelism (DTensor)")
             if parameter.device.type not in _KNOWN_DEVICES:
                 return self._refuse(f"the device type {parameter.device.type}")
 

@@ -34,6 +34,7 @@ class Session:
         self.steps_done = 0
         self.last_step_ns = 0
         self.store: Any = None  # the default process group's, for leaving together
+        self.awaited: tuple[str, str, int] | None = None  # while in a send or a recv: that kind, its group, its peer
         self.already_in_startup_ns = 0  # of the open warm-up step, under another name
         self.before_joining: list[Callable[[str | None], None]] = []  # the default group; given its init_method
         self.after_joining: list[Callable[[int, int], None]] = []  # given the rank and the world size

@@ -1,28 +1,14 @@
 import zipfile
 
 import pytest
-import torch
 
 from tests.support.load import had_its_cores
 
 from .launches import Style
 
 
-@pytest.mark.parametrize(
-    ("variant", "name"),
-    [
-        ("fsdp", "FSDP,"),
-        ("fsdp2", "FSDP2"),
-        ("tensor", "tensor parallelism"),
-        ("pipeline", "pipeline parallelism"),
-        ("replicate", "replicate"),
-        ("python-reducer", "Python reducer"),
-        ("compiled-collective", "compiled into a graph"),
-    ],
-)
+@pytest.mark.parametrize(("variant", "name"), [("replicate", "replicate"), ("python-reducer", "Python reducer")])
 def test_other_kinds_of_parallelism_train_and_are_named_as_unsupported(launch, variant, name):
-    if variant == "pipeline" and torch.__version__ < "2.10":
-        pytest.skip("this torch cannot run a pipeline on gloo")
     result = launch("trace", Style("sharded_model", variant))
     assert result.code == 0, result.output
     assert result.steps == [list(range(12))] * 2

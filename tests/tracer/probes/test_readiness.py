@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks.launch import run_job
-from stallscope.tracer.probes.readiness import ready_points
+from stallscope.tracer.probes.styles.readiness import ready_points
 
 # The head's gradient is ready first, the slow layer then sleeps, and the small stem comes last.
 SCRIPT = """

@@ -1,7 +1,7 @@
 """Records, in warm-up, when in the backward pass DDP has each bucket ready. That decides how much traffic is hidden."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from statistics import median
@@ -12,10 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 
-from ..recording.timeline import ToDevice
-from .forward import ForwardProbe
-from .guard import Guard
-from .tensors import size_bytes
+from ...recording.timeline import ToDevice
+from ..guard import Guard
+from ..tensors import size_bytes
 
 _STUDIED_STEPS = 3
 _BUCKETS_LOGGED_AFTER = 3  # steps: DDP rebuilds its buckets in the second, and logs them in the third
@@ -26,8 +25,8 @@ _HALVING_HOOKS = ("fp16_compress", "bf16_compress")
 class ReadinessProbe:
     """Adds `gradients_ready`, `bucket_bytes`, `comm_hook` and `sent_bytes` to the facts of each DDP model."""
 
-    def __init__(self, guard: Guard, forward: ForwardProbe) -> None:
-        self._guard, self._replicas = guard, forward.replicas
+    def __init__(self, guard: Guard, replicas: Mapping[DistributedDataParallel, Any]) -> None:
+        self._guard, self._replicas = guard, replicas
         self._timeline = guard.session.timeline
         self._hooks: list[Any] = []
         self._stamps: dict[int, int] = {}  # by a parameter's id: when DDP last took its gradient

@@ -1,0 +1,107 @@
+"""`torch.distributed.pipelining`: describes the schedule, and records each stage's pass over each micro-batch.
+
+A schedule's stages, its number of micro-batches and its call of the loss are private.
+"""
+
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch.distributed as dist
+
+from stallscope.schema import parallel
+from stallscope.schema.spool import COLLECTIVE_ROW, PASS_IN_COLLECTIVE_ROW, collective_row
+from stallscope.schema.tables import PASS_KINDS
+
+from ...recording.timeline import HOST, LOSS, SAMPLES
+from ..guard import Guard, call_site
+from ..tensors import leading_size, tensors_in
+from .style import Probes, Style
+
+_EMPTY_ROW = dict.fromkeys(COLLECTIVE_ROW, 0)
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+_Pass = tuple[str, int, int, int]  # its kind, stage, micro-batch and start
+
+
+class Pipeline(Style):
+    name = "pipeline"
+    module = "torch.distributed.pipelining.schedules"
+    essential = True
+
+    def __init__(self, guard: Guard, probes: Probes) -> None:
+        super().__init__(guard, probes)
+        self._latest: tuple[_Pass, tuple[int, ...]] | None = None  # with its row
+
+    def install(self, module: Any) -> None:
+        patch, stage = self.guard.patch, module._PipelineStageBase
+        for schedule in (module.PipelineScheduleSingle, module.PipelineScheduleMulti):
+            patch(schedule, "step", self._stepping, self._stepped)
+        patch(module._PipelineSchedule, "_compute_loss", lambda args, kwargs: self._latest, self._computed_loss)
+        patch(stage, "forward_one_chunk", partial(self._passing, "forward"), self._passed)
+        patch(stage, "backward_one_chunk", partial(self._passing, "backward"), self._passed)
+        patch(stage, "backward_weight_one_chunk", partial(self._passing, "backward_weight"), self._passed)
+
+    def _stepping(self, args: Args, kwargs: Kwargs) -> tuple[bool, int] | None:
+        """A later stage's step begins with a wait, and it may have no loader."""
+        session, timeline, schedule = self.session, self.timeline, args[0]
+        if timeline.phase > LOSS or get_ident() != timeline.thread:
+            return None
+        session.proceed()
+        timeline.switch(LOSS)
+        trains = schedule._has_backward
+        if not trains:
+            session.validation.inferring()
+        elif "pipeline" not in session.record:
+            self._describe(schedule)
+        given = 0 if timeline.batches else leading_size(tensors_in((args[1:], kwargs)))
+        return trains, timeline.totals[SAMPLES] + given
+
+    def _stepped(self, token: tuple[bool, int], result: Any) -> None:
+        trains, samples = token
+        self.timeline.switch(LOSS if trains else HOST)
+        if trains:
+            self.timeline.totals[SAMPLES] = samples  # the backward passes have counted some micro-batches
+        else:
+            self.session.validation.inferred(trained_model_in_eval_mode=True)
+
+    def _describe(self, schedule: Any) -> None:
+        stages = schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
+        group = stages[0].group or dist.group.WORLD
+        self.declare("pipeline")
+        self.waits.groups.assign(group, "pipeline")
+        self.session.record["pipeline"] = parallel.Pipeline(
+            schedule=type(schedule).__name__,
+            stages=[stage.stage_index for stage in stages],
+            stage_count=stages[0].num_stages,
+            microbatches=schedule._n_microbatches,
+            parameters=sum(each.numel() for stage in stages for each in stage.submod.parameters()),
+            group=group.group_name,
+            site=call_site(),
+        )
+
+    def _passing(self, kind: str, args: Args, kwargs: Kwargs) -> _Pass | None:
+        stage, timeline = args[0], self.timeline
+        if get_ident() != timeline.thread or not (kind == "forward" or stage.has_backward):
+            return None
+        if kind == "backward" and not (args[3] if len(args) > 3 else kwargs.get("full_backward", True)):
+            kind = "backward_input"
+        microbatch = args[1] if len(args) > 1 else kwargs.get("fwd_chunk_id", kwargs.get("bwd_chunk_id"))
+        timeline.switch(timeline.phase)
+        return kind, stage.stage_index, microbatch, timeline.since
+
+    def _passed(self, begun: _Pass, result: Any) -> None:
+        (kind, stage, microbatch, start), timeline = begun, self.timeline
+        timeline.switch(timeline.phase)
+        values = {"stage": stage, "microbatch": microbatch, "start_ns": start, "duration_ns": timeline.since - start}
+        columns = {PASS_IN_COLLECTIVE_ROW[name]: value for name, value in values.items()}
+        row = collective_row(_EMPTY_ROW | columns | {"channel": ~PASS_KINDS.index(kind)})
+        timeline.collectives.append(row)
+        self._latest = begun, row
+
+    def _computed_loss(self, latest: tuple[_Pass, tuple[int, ...]], result: Any) -> None:
+        """The loss belongs to the forward pass before it."""
+        (begun, row), rows = latest, self.timeline.collectives
+        if begun[0] == "forward" and row in rows:
+            rows.remove(row)
+            self._passed(begun, result)
