@@ -32,6 +32,8 @@ class Link:
     broadcast_bytes: np.ndarray
     blocking_ms: np.ndarray
     blocking_bytes: np.ndarray
+    broadcasts: np.ndarray  # how many of each there were
+    blocking_calls: np.ndarray
     starvation: float  # how much longer than their CPU time the ranks' threads took
     cap_bits_per_s: float | None  # the run's own `network.bandwidth`
     link_bound: bool = False  # whether a faster link would help
@@ -101,6 +103,8 @@ def link_of(recording: Recording, costs: Calibration, early: bool = False) -> Li
         broadcast_bytes=per_step(buffers, sent),
         blocking_ms=per_step(blocking, spent),
         blocking_bytes=per_step(blocking, sent),
+        broadcasts=np.bincount(step[buffers], minlength=count),
+        blocking_calls=np.bincount(step[blocking], minlength=count),
         starvation=1 if recording.on_gpu else 1 + recording.mean("runq") / max(recording.mean(*COMPUTE), 1e-9),
         cap_bits_per_s=parse_bandwidth(trial.settings.get("network.bandwidth", "unlimited")),
     )

@@ -9,6 +9,7 @@ from stallscope.schema import Settings
 from stallscope.schema.calibration import MB
 from stallscope.units import parse_bandwidth, parse_size
 
+from . import latency
 from .link import Link, hops, ring
 from .replay import StepTraffic, Transfer
 from .scenario import Assumptions, Scenario
@@ -48,13 +49,25 @@ def collectives(
     if "comm_runq" in scenario.without and not link.ms_per_byte:
         link = link.slowed(1 / link.starvation)
 
+    buckets = _grouped(_buckets(link, settings))
+    delay_ms = latency.added_ms(settings) * charged
+    nodes = int(settings.get("nodes") or 1 + across_hosts)
+
+    def crossings(payload: float) -> float:
+        return latency.all_reduce_crossings(link.backend, ranks, nodes, payload)
+
+    each = [crossings(share * link.payload_bytes / 2**halving) for _, share in _buckets(link, settings)]
+    overlap = latency.overlap(link.backend, each) * assumed.guess_factor
+
     def transfer(payload: float, count: int) -> Transfer:
-        sent, latency = payload * ring(ranks), count * link.latency_ms(before) * more_hops
-        wire, cpu = latency + sent * ms_per_byte, latency + link.work_ms(sent)
+        sent, fixed = payload * ring(ranks), count * link.latency_ms(before) * more_hops
+        wire, cpu = fixed + sent * ms_per_byte, fixed + link.work_ms(sent)
+        delayed = delay_ms * count * crossings(payload / count) * overlap
         if not charged or not gloo:
-            return Transfer(wire * charged, 0)
+            return Transfer(wire * charged + delayed, 0)
         idle = max(0.0, wire - cpu)  # gloo waits for the link
         queueing = min(idle, count * hops("gloo", ranks) * costs.time_slice_ms)
+        wire = max(wire, cpu) + delayed if delayed else wire
         return Transfer(wire, cpu, queueing, min(1, costs.gloo_polling_cores) * idle / max(wire, 1e-9))
 
     def repriced(spent: np.ndarray, sent: np.ndarray, bytes_growth: float, hops_growth: float) -> list[float]:
@@ -67,6 +80,12 @@ def collectives(
 
     broadcasts = repriced(link.broadcast_ms, link.broadcast_bytes, 1, math.log2(ranks) / math.log2(before))
     blocking = repriced(link.blocking_ms, link.blocking_bytes, ring(ranks) / ring(before), more_hops)
+    if delay_ms:
+        calls, sent = link.blocking_calls[steps], link.blocking_bytes[steps] / ring(before)
+        each = [count * crossings(size / max(1, count)) for count, size in zip(calls, sent, strict=True)]
+        blocking = (blocking + delay_ms * np.array(each)).tolist()
+        per_broadcast_ms = delay_ms * latency.broadcast_crossings(link.backend, ranks)
+        broadcasts = (broadcasts + per_broadcast_ms * link.broadcasts[steps]).tolist()
     syncing = bool(settings.get("network.sync", True) and link.payload_bytes)
     recorded = zip(link.reductions[steps].tolist(), broadcasts, blocking, link.blocking_ms[steps], strict=True)
     return CollectivePlan(
@@ -74,10 +93,7 @@ def collectives(
             StepTraffic(count * syncing, first, Transfer(wire, 0) if was else None)
             for count, first, wire, was in recorded
         ],
-        [
-            (ready, transfer(share * link.payload_bytes / 2**halving, count))
-            for ready, share, count in _grouped(_buckets(link, settings))
-        ],
+        [(ready, transfer(share * link.payload_bytes / 2**halving, count)) for ready, share, count in buckets],
         casting,
     )
 

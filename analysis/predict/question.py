@@ -12,13 +12,14 @@ from stallscope.units import parse_bandwidth
 from .. import wording
 from ..attribution.budget import parts_of
 from ..attribution.exchange import trains_apart
+from . import latency
 from .model import StepModel
 from .sampling import stays_on_one_machine
 from .scenario import Scenario
 
 MOST_RANKS = 1024
 WORKER_KEYS = ("loader.num_workers", "loader.prefetch_factor", "loader.persistent_workers")
-NETWORK_KEYS = ("network.bandwidth", "network.compression", "network.bucket_size", "network.sync")
+NETWORK_KEYS = ("network.bandwidth", "network.latency", "network.compression", "network.bucket_size", "network.sync")
 COVERED = ("nodes", "ranks_per_node", *WORKER_KEYS, "loader.data", "cpu.affinity", *NETWORK_KEYS, "storage.cache")
 _REMOVABLE = [cause for cause in CAUSES if cause != "unexplained"]
 
@@ -66,6 +67,8 @@ def lacking(model: StepModel, settings: Settings, key: str) -> str | None:
         return "the run had synthetic data, so it shows nothing of the loader. Record it with real data"
     if key in WORKER_KEYS and recording.loader.get("kind") != "DataLoader":
         return "the run took no batch from a DataLoader in its measured steps"
+    if key in (*NETWORK_KEYS, "nodes", "ranks_per_node") and latency.added_ms(recording.trial.settings):
+        return "the run had network.latency, which it cannot tell from the link's own pace. Record it without"
     if key == "storage.cache":
         return _lacking_storage(model, cache_fraction(str(settings[key])))
     if key in ("nodes", "ranks_per_node"):
@@ -106,7 +109,7 @@ def _lacking_network(model: StepModel, settings: Settings, key: str) -> str | No
     link, shape = model.link, model.shape(settings)
     if link.ranks == 1 and (shape is None or shape == (1, 1)):
         return "one rank sends nothing, so the run shows nothing of the network. Record two ranks, or add --set nodes=N"
-    if key == "network.bandwidth":
+    if key in ("network.bandwidth", "network.latency"):
         sends = link.payload_bytes or link.blocking_bytes.any()
         return None if sends else "the run recorded no traffic between its ranks"
     if not link.payload_bytes:
@@ -138,6 +141,8 @@ def extrapolations(model: StepModel, settings: Settings) -> Iterator[str]:
         recorded, asked = 8000 / link.ms_per_byte, parse_bandwidth(settings["network.bandwidth"])
         if asked is None or asked > 4 * recorded:
             yield f"The run's link carried {wording.rate(recorded)}. A much faster one may meet a limit that it hid."
+    if latency.added_ms(settings):
+        yield f"The round trips come from {link.backend}'s algorithm, and TCP's window is taken to be no limit."
     workers = int(settings.get("loader.num_workers") or 0)
     if workers and not recording.workers:
         yield "The run had no workers, so the costs of starting them and of moving their batches come from outside it."

@@ -4,6 +4,7 @@ import difflib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from stallscope.schema.prediction import Tuning
     from stallscope.tune.trials import Execute, Limits
 
-MAX_TRIALS = 20
+MAX_TRIALS = 60
 
 
 def tune(
@@ -50,10 +51,11 @@ def tune(
 ) -> None:
     """Find the settings that make a slow script faster, prove the gain, and show the lines to change.
 
-    --set gives the baseline. --repeats counts the fresh trials of the winner and of the baseline; at least 2 are run.
+    --set gives the baseline. --repeats counts the fresh trials of the winner and of the baseline, and here is auto
+    by default.
     """
     target = trials.target()
-    plan = script.plan(trials, local=target is None)
+    plan = replace(script, repeats=script.repeats or "auto").plan(trials, local=target is None)
     if (measured := script.steps - plan.warmup) < 3:
         raise InputError(f"--steps {script.steps} leaves {measured} steps after warm-up, and tune needs at least 3.")
     limits = _limits(max_trials, max_time, max_memory)

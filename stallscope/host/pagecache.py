@@ -4,7 +4,10 @@ import ctypes
 import mmap
 import os
 import random
+import resource
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from stallscope.schema.records import Effect
@@ -13,7 +16,10 @@ from stallscope.settings.kinds import cache_fraction
 _BLOCK = 4 * 2**20  # a partial state takes or leaves whole blocks, each of them larger than the kernel's folios
 _WINDOW = 2**30
 _MEASURED_FILES = 5000
+_PROBED_PAGES = 1000
 _TOLERANCE = 0.1
+
+_large: dict[tuple[str, ...], list[str]] = {}  # the data sets that are listed at most once, with their files
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
@@ -27,10 +33,15 @@ _LOWEST_BIT = bytes(byte & 1 for byte in range(256))
 def prepare(paths: Iterable[str | Path], state: str | None) -> float | None:
     """Brings the files under `paths` to a state (cold, warm, N%; None leaves them), and measures the cached share.
 
-    The share is None where there is no data, or where the kernel hides it: for files that this user neither owns
-    nor may write.
+    The share is None where there is no data. With no state it is also None for a large data set, which is not listed.
     """
-    files = sorted({file for path in paths for file in _files_under(os.fspath(path))})
+    roots = tuple(map(os.fspath, paths))
+    if roots not in _large and len(files := _listed(roots, _MEASURED_FILES + 1)) > _MEASURED_FILES:
+        _large[roots] = []
+    if roots in _large:
+        if state is None:
+            return None
+        files = _large[roots] = _large[roots] or _listed(roots)
     if state is not None:
         _arrange(files, cache_fraction(state))
     return _cached_share(random.Random(0).sample(files, min(len(files), _MEASURED_FILES)))
@@ -41,7 +52,7 @@ def effect(state: str, shares: Iterable[float | None]) -> Effect:
     wanted = cache_fraction(state)
     known = [share for share in shares if share is not None]
     if not known:
-        note = "the cache could not be measured: `data` holds no file that this user owns or may write"
+        note = "the cache could not be measured: `data` holds no file that this user may read"
         return Effect(value=state, applied=False, note=note)
     worst = max(known, key=lambda share: abs(share - wanted))
     if abs(worst - wanted) <= _TOLERANCE:
@@ -52,6 +63,10 @@ def effect(state: str, shares: Iterable[float | None]) -> Effect:
         else "it does not fit in memory, or its file system bypasses the page cache"
     )
     return Effect(value=state, applied=False, note=f"{worst:.0%} of the data was cached, not {wanted:.0%}: {why}")
+
+
+def _listed(roots: tuple[str, ...], most: int | None = None) -> list[str]:
+    return sorted(set(islice((file for root in roots for file in _files_under(root)), most)))
 
 
 def _files_under(path: str) -> Iterator[str]:
@@ -106,13 +121,33 @@ def _evict(descriptor: int, size: int) -> None:
 
 
 def _cached_share(files: list[str]) -> float | None:
-    cached = total = 0
+    cached, total = 0.0, 0
+    hidden: dict[str, int] = {}
     for file, descriptor, status in _opened(files):
-        visible = os.geteuid() in (0, status.st_uid) or os.access(file, os.W_OK)  # else mincore says "all cached"
+        total += (size := -(-status.st_size // mmap.PAGESIZE))
+        visible = os.geteuid() == status.st_uid or os.access(file, os.W_OK, effective_ids=True)  # else "all cached"
         if visible and (pages := _cached_pages(descriptor, status.st_size)) is not None:
             cached += pages
-            total += -(-status.st_size // mmap.PAGESIZE)
+        elif size:
+            hidden[file] = size
+    if hidden:
+        cached += _probed_share(hidden) * sum(hidden.values())
     return cached / total if total else None
+
+
+def _probed_share(pages: dict[str, int]) -> float:
+    """Reads some pages of files whose state `mincore` hides. One that had to come from storage is evicted again."""
+    generator, cached = random.Random(0), []
+    drawn = Counter(generator.choices(list(pages), list(pages.values()), k=_PROBED_PAGES))
+    for file, descriptor, _ in _opened(list(drawn)):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
+        for page in generator.choices(range(pages[file]), k=drawn[file]):
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+            os.pread(descriptor, 1, page * mmap.PAGESIZE)
+            cached.append(resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == before)
+            if not cached[-1]:
+                os.posix_fadvise(descriptor, page * mmap.PAGESIZE, mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
+    return sum(cached) / max(1, len(cached))
 
 
 def _cached_pages(descriptor: int, size: int) -> int | None:

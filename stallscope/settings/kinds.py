@@ -75,6 +75,36 @@ def _bandwidth(text: str) -> str:
     return units.format_bandwidth(rate)
 
 
+def _disk_rate(text: str) -> str:
+    rate = units.parse_bandwidth(text)
+    if rate is not None and not 8e4 <= rate <= 8e12:
+        raise InputError(f"{text!r} is out of range: write a rate from 10kB/s to 1TB/s, or unlimited")
+    return units.UNLIMITED if rate is None else f"{rate / 8e6:.10g}MB/s"
+
+
+def _latency(text: str) -> str:
+    if text[-1:].isdigit() and text != "0":
+        raise InputError(f"{text!r} has no unit, so it is ambiguous: write {text}ms")
+    if (seconds := units.parse_duration(text)) > 10:
+        raise InputError(f"{text!r} is out of range: write a latency from 0ms to 10s")
+    return f"{round(seconds * 1000, 3):g}ms"
+
+
+def _memory_limit(text: str) -> str:
+    if text.lower() in (units.UNLIMITED, "none", "off"):
+        return units.UNLIMITED
+    if not 2**24 <= (size := units.parse_size(text)) <= 2**50:
+        raise InputError(f"{text!r} is out of range: write a size of 16MiB or more, or unlimited")
+    return units.format_size(size)
+
+
+def _share(text: str) -> float:
+    share = 1.0 if re.fullmatch(r"1(\.0*)?", text) else units.parse_fraction(text)
+    if not 0 < share <= 1:
+        raise InputError(f"{text!r} is out of range: write a share above 0 and up to 1, such as 0.5")
+    return share
+
+
 def _size(text: str) -> str:
     size = units.parse_size(text)
     if not 1 <= size <= 2**40:
@@ -143,6 +173,10 @@ def _verbatim(text: str) -> Value:
 
 SWITCH = Kind("true, false", _switch, {"enum": [True, False, "yes", "no", "on", "off"]})
 BANDWIDTH = _text("a rate, or unlimited", _bandwidth, "unlimited", "1Gbit", "125MB/s")
+DISK_RATE = _text("a rate, or unlimited", _disk_rate, "unlimited", "200MB/s")
+LATENCY = _text("a duration", _latency, "0ms", "5ms")
+MEMORY_LIMIT = _text("a size, or unlimited", _memory_limit, "unlimited", "16GiB")
+SHARE = Kind("a share, up to 1", _share, {"type": ["number", "string"], "examples": [0.5]})
 SIZE = _text("a size", _size, "1MiB", "25MiB")
 CACHE = _text("cold, warm, a percentage", _cache, "cold", "warm", "50%")
 AFFINITY = Kind(

@@ -121,6 +121,12 @@ _ROWS = (
         _NO_WORKERS,
     ),
     Setting(
+        "memory.limit",
+        kinds.MEMORY_LIMIT,
+        "The host memory of a node's ranks and workers. A trial that needs more fails as `host_oom`.",
+    ),
+    Setting("cuda.memory_fraction", kinds.SHARE, "The share of its GPU's memory that a rank may allocate.", _NO_CUDA),
+    Setting(
         "cuda.allocator",
         kinds.ALLOCATOR,
         "Options of PyTorch's caching allocator.",
@@ -139,6 +145,12 @@ _ROWS = (
         kinds.BANDWIDTH,
         "Caps what a node sends to other nodes; on one node, what a rank sends to other ranks.",
         "with one rank",
+    ),
+    Setting(
+        "network.latency",
+        kinds.LATENCY,
+        "Added one way between nodes; on one node, between ranks.",
+        "with one rank, or under NCCL",
     ),
     Setting("network.backend", choice("gloo", "nccl"), "The default process group's backend.", "with no process group"),
     Setting(
@@ -181,6 +193,12 @@ _ROWS = (
         "Helper threads for each socket connection.",
         _NO_NCCL,
         variables=("NCCL_SOCKET_NTHREADS",),
+    ),
+    Setting(
+        "storage.bandwidth",
+        kinds.DISK_RATE,
+        "Caps a node's reads from storage, by read calls and through memory maps.",
+        "where the page cache holds all that the steps read",
     ),
     Setting(
         "storage.cache",

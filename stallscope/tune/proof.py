@@ -15,9 +15,13 @@ _MOST_REPEATS = 1000
 
 @dataclass
 class Proof:
-    """`reference` is the first trial of the baseline, whose batch sets the work that times are compared for."""
+    """`reference` is the first trial of the baseline, whose batch sets the work that times are compared for.
+
+    An `adaptive` proof goes on pair by pair until it is settled, and so needs an interval that allows for that.
+    """
 
     reference: Result
+    adaptive: bool = False
     base: list[Result] = field(default_factory=list)
     new: list[Result] = field(default_factory=list)
 
@@ -34,7 +38,12 @@ class Proof:
     def change(self) -> statistics.Change | None:
         """None until both sides have repeats."""
         base, new = self.times_ms()
-        return statistics.change(base, new) if min(len(base), len(new)) >= FEWEST_REPEATS else None
+        if min(len(base), len(new)) < FEWEST_REPEATS:
+            return None
+        if not self.adaptive:
+            return statistics.change(base, new)
+        paired = statistics.paired_change(dict(enumerate(base)), dict(enumerate(new)))
+        return paired if paired.bounds else None
 
     @property
     def failed(self) -> int:

@@ -8,6 +8,7 @@ from stallscope.analysis import wording
 from stallscope.analysis.wording import assignments
 from stallscope.errors import InputError
 from stallscope.orchestrator.progress import say
+from stallscope.orchestrator.sweep.plan import DEFAULT_TIME_LIMIT_S
 from stallscope.schema import Settings, Value
 from stallscope.settings import lookup
 from stallscope.settings.combine import WORKER_KEYS
@@ -42,7 +43,7 @@ class Search:
         self.baseline = self.best = MeasuredConfig({}, self._warmed(baseline))
         self.attempts = [Attempt({}, "the baseline", None, self.baseline.result)]
         self.memory_limit = memory.limit_bytes(trials.limits, self.baseline)
-        self.proof = Proof(self.baseline.result)
+        self.proof = Proof(self.baseline.result, trials.plan.auto_repeats and self._fits_an_adaptive_proof())
         self.cut_short = False
         self._seen = [self.baseline]
         # The repeats of the proof come first, but leave room for one candidate.
@@ -92,7 +93,11 @@ class Search:
             return
         say(f"confirming {assignments(self.best.changes)} against the baseline")
         self._repeat(self.repeats)
-        if self.proof.is_open:
+        if self.proof.adaptive:
+            deadline_s = self.trials.limits.seconds or self.trials.elapsed_s + DEFAULT_TIME_LIMIT_S
+            while self.proof.is_open and self.trials.room_for(2) and self.trials.elapsed_s < deadline_s:
+                self._repeat(1)
+        elif self.proof.is_open:
             self._repeat(_MORE_REPEATS)
 
     def from_baseline(self, start: MeasuredConfig, changes: Settings) -> Settings:
@@ -175,6 +180,10 @@ class Search:
             base, new = self.trials.run([{}, self.best.changes][::turn], queue)[::turn]
             self.proof.base.append(base)
             self.proof.new.append(new)
+
+    def _fits_an_adaptive_proof(self) -> bool:
+        """With room for only a few pairs, a fixed number of them shows more."""
+        return self.trials.limits.trials >= 3 + 4 * self.trials.plan.repeats
 
     def _has_room(self) -> bool:
         """The first candidate runs even if that leaves no room for a proof."""

@@ -99,7 +99,7 @@ class Trials:
         self.plan = replace(self.plan, configs=configs, trials=list(self._done))
         steps = self.plan.steps and max(self.plan.steps, self.plan.warmup + _QUEUES_PER_TRIAL * queue)
         began = time.monotonic()
-        self.execute(replace(self.plan, steps=steps))
+        self.execute(replace(self.plan, steps=steps, auto_repeats=False))
         took_s = (time.monotonic() - began) / len(planned)
         stored = {trial.id: trial for trial in load_run(self.out).trials}
         results = [_result(stored[trial.id]) for trial in planned]

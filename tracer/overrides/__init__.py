@@ -14,10 +14,36 @@ __all__ = ["finish", "install"]
 def install(settings: Settings, effects: dict[str, Effect]) -> None:
     if not settings:
         return
-    from . import batches, collection, copies, ddp, groups, loaders, models, optimizers, synthetic, threads  # torch
+    from . import (
+        batches,
+        collection,
+        copies,
+        ddp,
+        gpu_memory,
+        groups,
+        loaders,
+        models,
+        optimizers,
+        storage,
+        synthetic,
+        threads,
+    )  # torch
 
     log = EffectLog(settings, effects)
-    for part in (threads, loaders, batches, synthetic, copies, ddp, groups, models, optimizers, collection):
+    for part in (
+        threads,
+        loaders,
+        batches,
+        synthetic,
+        copies,
+        ddp,
+        groups,
+        models,
+        optimizers,
+        collection,
+        storage,
+        gpu_memory,
+    ):
         if keys := part.keys(log):
             with log.guard(*keys):
                 part.install(log)

@@ -1,4 +1,4 @@
-"""The settings that take hold when a process group is made: the backend and the bandwidth cap."""
+"""The settings that take hold when a process group is made: the backend, the bandwidth cap and the latency."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from stallscope.settings.combine import uncapped_transports
 from stallscope.units import parse_bandwidth
 
 from .. import place
-from . import process
+from . import latency, process
 from .effects import EffectLog, finish
 from .pacing import Pacer
 
@@ -23,26 +23,29 @@ _BACKEND, _BANDWIDTH = "network.backend", "network.bandwidth"
 
 
 def keys(log: EffectLog) -> list[str]:
-    return [key for key in log if key in (_BACKEND, _BANDWIDTH) or process.depends_on_groups(key)]
+    return [key for key in log if key in (_BACKEND, _BANDWIDTH, latency.KEY) or process.depends_on_groups(key)]
 
 
 def install(log: EffectLog) -> None:
     log.expect(log.among(_BACKEND, _BANDWIDTH), "the script made no process group")
     if _BACKEND in log:
         _override_backend(log)
-    cap = _Cap(log)
+    log.expect(log.among(latency.KEY), "the script made no process group of several ranks")
+    cap, delay = _Cap(log), latency.Delay(log)
     # Private: every group is made here, also by modules that imported `new_group` before we could wrap it.
     make_group = distributed_c10d._new_process_group_helper
 
     @functools.wraps(make_group)
     def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        with log.guard(_BANDWIDTH):
+        with log.guard(_BANDWIDTH, latency.KEY):
             cap.before_group()
+            delay.before_group()
         made = make_group(*args, **kwargs)
         if isinstance(group := made[0], dist.ProcessGroup):  # a rank outside a new group gets a marker
             with log.guard(*keys(log)):
                 backends = set(re.findall(r":(\w+)", dist.get_backend_config(group)))
                 process.backends.update(backends)
+                delay.after_group(group.size(), backends)
                 cap.after_group(group.size(), backends)
             finish()  # for a rank that is killed before its end
         return made

@@ -16,6 +16,7 @@ import zlib
 from collections import deque
 
 from ..place import Place
+from ..sampling.threads import signals_blocked
 from . import tcp
 
 _TICK_S = 0.02
@@ -56,7 +57,8 @@ class Pacer:
                 self._neighbours = _Neighbours(self._place)
         self._pace_all()
         if first:
-            self._thread.start()
+            with signals_blocked():
+                self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()

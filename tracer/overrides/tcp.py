@@ -33,12 +33,23 @@ def stays_on_host(fd: int) -> bool:
     return here == there or (len(there) == 4 and there[0] == 127)
 
 
+def has_lower_address(fd: int) -> bool:
+    """True at exactly one end of a connection."""
+    here, there = ((_address(fd, call), _name(fd, call)[2:4]) for call in ("getsockname", "getpeername"))
+    return here < there
+
+
 def _address(fd: int, call: str) -> bytes:
+    name = _name(fd, call)
+    if struct.unpack_from("H", name)[0] == socket.AF_INET:
+        return name[4:8]
+    return name[8:24].removeprefix(bytes(10) + b"\xff\xff")
+
+
+def _name(fd: int, call: str) -> bytes:
     name = ctypes.create_string_buffer(28)
     getattr(_libc, call)(fd, name, ctypes.byref(ctypes.c_uint(len(name))))
-    if struct.unpack_from("H", name)[0] == socket.AF_INET:
-        return name.raw[4:8]
-    return name.raw[8:24].removeprefix(bytes(10) + b"\xff\xff")
+    return name.raw
 
 
 def pace(fd: int, bits_per_s: float | None) -> None:

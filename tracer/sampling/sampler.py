@@ -11,15 +11,16 @@ import dis
 import gc
 import os
 import random
-import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from itertools import chain
+from operator import call
 from pathlib import Path
 from time import perf_counter_ns, sleep, thread_time_ns
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from stallscope.schema.stacks import BLOCKED, HOLDS_GIL, RUNNING
 
@@ -35,6 +36,10 @@ _FLUSH_EVERY_NS = 500_000_000
 _OPERATORS = frozenset(
     code for name, code in dis.opmap.items() if name.startswith(("BINARY_", "COMPARE_", "UNARY_", "STORE_SUBSCR"))
 )
+_CALLS_BY_COLLECTOR_STATE: dict[bool, list[Callable[[], Any]]] = {
+    True: [gc.disable, sys._current_frames, gc.enable],
+    False: [sys._current_frames],
+}
 NO_MODULE = ("", "")
 
 
@@ -70,12 +75,8 @@ class Sampler:
         self._timer = CpuTimer(self._on_signal)
         self._timer.repeat(self.interval_ns)
         atexit.register(self.stop)
-        # The thread inherits this mask. Without it, a signal that the script blocks would go to it and end the job.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        with threads.signals_blocked():
             _thread.start_new_thread(self._watch, ())  # unknown to `threading`, since scripts join all that it lists
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def set_interval(self, interval_ns: int) -> None:
         """Call it in the main thread."""
@@ -204,17 +205,21 @@ class Sampler:
 
     def _stacks(self, idents: list[int]) -> tuple[dict[int, int], bool]:
         """These threads' stacks, and whether the main thread is in an operator. No frame outlives this call."""
-        collecting = gc.isenabled()
-        gc.disable()  # a collection inside `_current_frames` can deadlock Python 3.11
-        try:
-            frames = sys._current_frames()
-        finally:
-            if collecting:
-                gc.enable()
+        frames = _current_frames()
         del frames[threading.get_ident()]  # this frame, which would keep the others alive in a cycle
         main = frames.get(self._ident)
         in_operator = main is not None and main.f_code.co_code[main.f_lasti] in _OPERATORS
         return {ident: self.log.number(frames[ident]) for ident in idents if ident in frames}, in_operator
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """A garbage collection inside `sys._current_frames` can deadlock Python 3.11, so the collector is paused.
+
+    No bytecode runs between these calls. So no other thread does, whose own `gc.disable()` would be undone.
+    """
+    calls = chain.from_iterable(map(_CALLS_BY_COLLECTOR_STATE.__getitem__, map(call, [gc.isenabled])))
+    (frames,) = filter(None, map(call, calls))
+    return frames
 
 
 def _rounded(span_ns: int, interval_ns: int) -> int:

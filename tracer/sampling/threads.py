@@ -2,8 +2,10 @@
 
 import os
 import resource
+import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _THREAD_CPU_CLOCK = 6  # Linux: CPUCLOCK_SCHED | CPUCLOCK_PERTHREAD_MASK
 
@@ -32,3 +34,13 @@ def is_blocked(native_id: int, cpu_before_ns: int) -> bool:
 def sleeps() -> int:
     """How often the calling thread has given up its core."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """For starting a thread, which inherits that. A signal that the script blocks would go to it and end the job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
