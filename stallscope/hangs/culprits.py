@@ -1,0 +1,149 @@
+"""Decides which ranks at the heads of the waiting are at fault, and in what way."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stallscope.schema.hangs import HangKind, Snapshot
+
+from .stacks import WAITING_FOR_A_LOCK
+from .waiting import Head, Snapshots, front, heads_of, lagging
+
+_BY_STATE: dict[str, HangKind] = {"stopped": "stopped", "holds_gil": "gil", "exited": "exited", "working": "busy"}
+
+
+@dataclass
+class Fault:
+    """`others` are the ranks that it is told by: the other side of a mismatch or of a link."""
+
+    kind: HangKind
+    ranks: list[int]
+    others: list[int] = field(default_factory=list)
+
+
+def faults_of(snapshots: Snapshots, world_size: int) -> list[Fault]:
+    """Never empty. A rank without a snapshot is blamed only where no rank with one explains the hang."""
+    missing = sorted(set(range(world_size)) - snapshots.keys())
+    if link := _cut_link(snapshots):
+        return [link]
+    heads = heads_of(snapshots, world_size)
+    if faults := [fault for head in heads for fault in _faults_at(head, snapshots)]:
+        return faults
+    if unheard := sorted({rank for head in heads for node in head.nodes for rank in node.unheard}):
+        cut_off = [rank for rank, each in snapshots.items() if each.connections.unreachable]
+        return [Fault("link", unheard, cut_off) if cut_off else Fault("silent", unheard)]
+    inside = [rank for head in heads for rank in head.ranks if snapshots[rank].state == "waiting"]
+    return [Fault("transfer", [], inside) if inside or not missing else Fault("silent", missing)]
+
+
+def _faults_at(head: Head, snapshots: Snapshots) -> list[Fault]:
+    ranks, first = head.ranks, snapshots[head.ranks[0]]
+    if len(head.nodes) > 1:
+        return _in_cycle(head, snapshots)
+    if first.state != "waiting":
+        bystander = first.state in ("exited", "idle") and not head.awaited
+        return [] if bystander else [_of_one_rank(first, snapshots)]
+    if head.nodes[0].unheard:
+        return []
+    return _stuck_in_transfer(ranks, snapshots)
+
+
+def _stuck_in_transfer(ranks: list[int], snapshots: Snapshots) -> list[Fault]:
+    """Ranks whose peers have all arrived. One that has also stopped launching work has a fault of its own."""
+    behind = lagging(ranks, snapshots, snapshots)
+    return [Fault("absent", behind)] if behind and (len(ranks) == 1 or 2 * len(behind) <= len(ranks)) else []
+
+
+def _of_one_rank(snapshot: Snapshot, snapshots: Snapshots) -> Fault:
+    rank = snapshot.rank
+    if snapshot.state == "idle":
+        return Fault("absent", [rank])
+    if snapshot.activity == "exit" and snapshot.state != "stopped":
+        waiting = [each.rank for each in snapshots.values() if front(each)]
+        if short := _short_of_work([rank], waiting, snapshots):
+            return short
+        if waiting:
+            return Fault("exited", [rank])
+    if snapshot.awaited_worker is not None and snapshot.state in ("blocked", "working"):
+        return Fault("worker", [rank])
+    if snapshot.state == "blocked" and snapshot.threads and snapshot.threads[0].doing == WAITING_FOR_A_LOCK:
+        return Fault("deadlock", [rank])
+    return Fault(_BY_STATE.get(snapshot.state, "blocked"), [rank])
+
+
+def _in_cycle(head: Head, snapshots: Snapshots) -> list[Fault]:
+    """Ranks that wait for each other. The fault is with those that left the job's routine."""
+    awaited = set().union(*(node.awaited for node in head.nodes))
+    sides = [side for node in head.nodes if (side := [rank for rank in node.ranks if rank in awaited])]
+    everyone = sorted(rank for side in sides for rank in side)
+    if all(_is_met(snapshots[rank], snapshots) for rank in everyone):
+        return _stuck_in_transfer(everyone, snapshots)
+    for side in sides:
+        if short := _short_of_work(side, [rank for rank in everyone if rank not in side], snapshots):
+            return [short]
+    outside = snapshots.keys() - set(head.ranks)
+    guilty = _minority(sides) or _unusual(sides, snapshots) or lagging(everyone, outside, snapshots) or everyone
+    return [Fault("mismatch", guilty, [rank for rank in everyone if rank not in guilty])]
+
+
+def _is_met(snapshot: Snapshot, snapshots: Snapshots) -> bool:
+    """Whether each of a rank's sends has its receive posted, and each receive its send."""
+    operations = front(snapshot)
+    return bool(operations) and all(
+        own.peer in snapshots
+        and any(each.peer == snapshot.rank and each.kind != own.kind for each in front(snapshots[own.peer]))
+        for own in operations
+    )
+
+
+def _short_of_work(ranks: Sequence[int], others: Sequence[int], snapshots: Snapshots) -> Fault | None:
+    """The fault of ranks whose data has ended while the others train on."""
+    training = [rank for rank in others if not snapshots[rank].exhausted]
+    if not training or not all(snapshots[rank].exhausted for rank in ranks):
+        return None
+    own, other = snapshots[ranks[0]], snapshots[training[0]]
+    if (own.batches or 0) < (other.batches or 0):
+        return Fault("out_of_batches", list(ranks), training)
+    if other.phase in ("backward", "comm") and (own.batches or 0) - (own.steps or 0) > _spare_batches(other):
+        return Fault("skipped_backward", list(ranks), training)
+    return None
+
+
+def _spare_batches(snapshot: Snapshot) -> int:
+    """Of a rank in the middle of a step: the batches that it took before that step, beyond one for each step."""
+    return (snapshot.batches or 0) - 1 - (snapshot.steps or 0)
+
+
+def _minority(sides: Sequence[list[int]]) -> list[int]:
+    largest = max(sides, key=len)
+    rest = sorted(rank for side in sides if side is not largest for rank in side)
+    return rest if len(largest) > len(rest) else []
+
+
+def _unusual(sides: Sequence[list[int]], snapshots: Snapshots) -> list[int]:
+    """The side whose collective has the least precedent. Only ranks of the same groups have equal histories."""
+    firsts = [snapshots[side[0]].collectives for side in sides]
+    if any(each.precedent is None for each in firsts):
+        return []
+    (least, side), (next_least, _), *_ = sorted((each.precedent or 0, side) for each, side in zip(firsts, sides, strict=True))
+    alike = all(each.groups.keys() == firsts[0].groups.keys() for each in firsts)
+    return side if (least if alike else 2 * least) < next_least else []
+
+
+def _cut_link(snapshots: Snapshots) -> Fault | None:
+    """Blames a host whose interface is down, or that is at one end of every cut. Of two hosts it may be either."""
+    host_at = {address: each.connections.own[0] for each in snapshots.values() for address in each.connections.own}
+    host_of = {rank: each.connections.own[0] for rank, each in snapshots.items() if each.connections.own}
+    cuts = {
+        frozenset((host_of[rank], host_at[address]))
+        for rank in host_of
+        for address in snapshots[rank].connections.unreachable
+        if host_at.get(address, host_of[rank]) != host_of[rank]
+    }
+    down = {host_of[rank] for rank in host_of if snapshots[rank].connections.down}
+    if not cuts and not (down and all(each.state == "waiting" for each in snapshots.values())):
+        return None
+    ends = Counter(host for cut in cuts for host in cut)
+    guilty = down or {host for host, count in ends.items() if count == len(cuts)} or set(ends)
+    ranks = sorted(rank for rank, host in host_of.items() if host in guilty)
+    return Fault("link", ranks, sorted(rank for rank, host in host_of.items() if host in ends and host not in guilty))

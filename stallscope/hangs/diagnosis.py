@@ -1,0 +1,95 @@
+"""From the snapshots of a job's ranks to the account of its hang."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from stallscope.schema.hangs import Hang, LastCollective, Snapshot, StackGroup, Thread
+from stallscope.schema.lines import Place
+
+from . import sentences
+from .culprits import faults_of
+from .waiting import Snapshots
+
+# Waiting longer does not end these, whatever the job was doing.
+_CERTAIN = frozenset(("out_of_batches", "skipped_backward", "mismatch", "stopped", "exited", "link"))
+
+
+def hang_if_overdue(snapshots: Snapshots, world_size: int) -> Hang | None:
+    """None while the job may only be slow: a rank makes progress, or the one they wait for is within its deadline."""
+    live = [each for each in snapshots.values() if each.state != "exited"]
+    if not live or not all(each.stalled for each in live):
+        return None
+    hang = diagnose(snapshots, world_size)
+    deciding = [each for each in live if each.rank in hang.ranks] or live
+    patient = all(each.overdue for each in live if each.state != "waiting")
+    if patient and all(each.overdue for each in deciding):
+        return hang
+    return hang if hang.kind in _CERTAIN and all(each.state != "working" for each in live) else None
+
+
+def diagnose(snapshots: Snapshots, world_size: int) -> Hang:
+    faults = faults_of(snapshots, world_size)
+    faults.sort(key=lambda fault: fault.kind not in _CERTAIN)
+    guilty = sorted({rank for fault in faults for rank in fault.ranks})
+    waiting = sorted(rank for rank, each in snapshots.items() if each.state == "waiting" and rank not in set(guilty))
+    missing = sorted(set(range(world_size)) - snapshots.keys())
+    first = faults[0]
+    has_a_line = first.kind not in ("link", "absent") and first.ranks and first.ranks[0] in snapshots
+    thread = sentences.guilty_thread(snapshots[first.ranks[0]]) if has_a_line else None
+    quiet_s = min((each.quiet_s for each in snapshots.values() if each.quiet_s), default=None)
+    return Hang(
+        kind=first.kind,
+        ranks=guilty,
+        where=thread.where if thread else None,
+        waiting=waiting,
+        missing=missing,
+        summary=sentences.summary(faults, waiting, missing, snapshots),
+        next_step=sentences.NEXT_STEPS[first.kind],
+        step=min((each.steps for each in snapshots.values() if each.steps is not None), default=None),
+        start_ns=None if quiet_s is None else time.time_ns() - int(quiet_s * 1e9),
+        duration_s=quiet_s,
+        stacks=_equal_stacks(snapshots, set(guilty)),
+        collectives=_last_collectives(snapshots),
+    )
+
+
+def _equal_stacks(snapshots: Snapshots, guilty: set[int]) -> list[StackGroup]:
+    """The guilty ranks' come first."""
+    groups: dict[tuple[str, tuple[tuple[str, int, str], ...]], dict[int, None]] = defaultdict(dict)
+    for rank in sorted(snapshots, key=lambda rank: (rank not in guilty, rank)):
+        for name, thread in _threads(snapshots[rank]):
+            if thread.frames:
+                groups[name, tuple((each.file, each.line, each.function) for each in thread.frames)][rank] = None
+    return [
+        StackGroup(ranks=sorted(ranks), thread=name, frames=[Place(*frame) for frame in frames])
+        for (name, frames), ranks in groups.items()
+    ]
+
+
+def _threads(snapshot: Snapshot) -> Iterator[tuple[str, Thread]]:
+    """Of the other threads, only those in the user's code: libraries keep many that are idle."""
+    workers = sorted(snapshot.workers, key=lambda worker: worker.pid != snapshot.awaited_worker)
+    processes = [("training thread", snapshot.threads), *(("loader worker", each.threads) for each in workers)]
+    for name, threads in processes:
+        yield from ((name, thread) for thread in threads[:1])
+        others = (thread for thread in threads[1:] if thread.where or thread.holds_gil)
+        yield from (("other thread" if threads is snapshot.threads else name, thread) for thread in others)
+
+
+def _last_collectives(snapshots: Snapshots) -> list[LastCollective]:
+    """By group, with the ranks that are furthest behind first."""
+    alike: dict[tuple[int, str, int, bool, str], list[int]] = defaultdict(list)
+    descriptions = {}
+    for rank, snapshot in sorted(snapshots.items()):
+        for name, group in snapshot.collectives.groups.items():
+            if group.launched:
+                descriptions[name] = group.description
+                pending = group.launched != group.completed
+                alike[len(name), name, group.launched, pending, group.last_kind or ""].append(rank)
+    return [
+        LastCollective(
+            group=name, description=descriptions[name], ranks=ranks, number=number, kind=kind or None, pending=pending
+        )
+        for (_, name, number, pending, kind), ranks in sorted(alike.items())
+    ]

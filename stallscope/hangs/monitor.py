@@ -1,0 +1,157 @@
+"""Watches the ranks of a spool from another process. While they make steps it only reads their count of them."""
+
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from stallscope.schema.hangs import Snapshot
+from stallscope.store.spool import steps_done
+from stallscope.store.spool_records import read_record, read_records
+
+from . import inquiry, kernel
+from .deadline import Deadline
+from .pause import Pause
+
+LOOK_EVERY_S = 1.0
+_LONGEST_GAP_S = 5.0  # after a longer one the monitor itself was suspended, and most likely the job with it
+_ASK_AFTER_S = 2.0
+_LOOKS_TO_JUDGE = 3
+_FIND_RANKS_EVERY_S = 10.0
+
+
+class RankMonitor:
+    def __init__(self, spool: Path, rank: int, pid: int, hang_after_s: float | None, now: float) -> None:
+        self.rank, self.pid = rank, pid
+        self.deadline = Deadline(hang_after_s)
+        self.steps = 0
+        self.progressed_at = now
+        self.ended = self.in_hang = False
+        self._spool = spool
+        self._stepped_at = self._now = now
+        self._pause: Pause | None = None
+        self._progress: list[int] | None = None
+
+    @property
+    def stalled(self) -> bool:
+        """A rank that waits in a collective has not stalled while its data still moves."""
+        if (pause := self._pause) is None or pause.looks < _LOOKS_TO_JUDGE:
+            return False
+        since = pause.worked_at if pause.state == "waiting" else pause.began
+        return self._now - since >= self.deadline.blocked_s() or self.overdue
+
+    @property
+    def overdue(self) -> bool:
+        if (pause := self._pause) is None or pause.looks < _LOOKS_TO_JUDGE:
+            return False
+        activity = "exit" if self.ended else pause.activity(self.steps)
+        blocked = self._now - pause.worked_at >= self.deadline.blocked_s(activity)
+        return blocked or self._now - pause.began >= self.deadline.working_s(activity)
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether it has reason to ask what the other ranks are doing."""
+        return self.overdue or (self.stalled and self._pause is not None and self._pause.state in ("waiting", "stopped"))
+
+    def is_due(self, now: float) -> bool:
+        """Count its steps, and say whether it has made none for long enough to be asked why."""
+        self._now = now
+        if (steps := steps_done(self._spool, self.rank)) > self.steps:
+            if self.steps:
+                self.deadline.learn_step((now - self._stepped_at) / (steps - self.steps))
+            self.steps, self._stepped_at, self._progress = steps, now, None
+            self._end_pause(now)
+        usual_s = min(max(_ASK_AFTER_S, 2 * self.deadline.step_s), self.deadline.blocked_s() / 4)
+        return now - self._stepped_at >= usual_s
+
+    def look(self, reply: inquiry.Reply | None, now: float) -> None:
+        if reply and (facts := reply.answer["rank"])["progress"] != self._progress:
+            changed_at = max(self.progressed_at, now - facts["idle_s"])
+            if self._progress is not None or changed_at > self.progressed_at + LOOK_EVERY_S:
+                self._end_pause(changed_at)
+            self._progress = facts["progress"]
+        if not reply:  # an interpreter that shuts down lets no other thread run
+            self.ended = (read_record(self._spool, self.rank) or {}).get("state", "running") != "running"
+        else:
+            self.ended = reply.answer["rank"]["ended"]
+        self._pause = self._pause or Pause(self._spool, self.pid, self.progressed_at)
+        self._pause.look(reply, now, at_workers=now - self._pause.began >= self.deadline.blocked_s() / 2)
+
+    def snapshot(self) -> Snapshot:
+        host, pause = socket.gethostname(), self._pause
+        if kernel.state(self.pid) in "ZX":
+            return Snapshot(rank=self.rank, host=host, state="exited", activity="exit", steps=self.steps)
+        if pause is None or not self.stalled:
+            return Snapshot(rank=self.rank, host=host, state="advancing", steps=self.steps)
+        facts, awaited = pause.facts, pause.workers.get(pause.awaited_worker or 0)
+        return Snapshot(
+            rank=self.rank,
+            host=host,
+            state=pause.state,
+            activity="exit" if self.ended else pause.activity(self.steps),
+            phase=facts["phase"] if facts else None,
+            steps=facts["steps"] if facts else self.steps,
+            batches=facts["batches"] if facts else None,
+            exhausted=bool(facts and facts["exhausted"]),
+            quiet_s=round(self._now - pause.began, 3),
+            stalled=True,
+            overdue=self.overdue,
+            threads=[stack.described(self.pid, running=not pause.rank.frozen) for stack in pause.rank.stacks],
+            workers=pause.described_workers(),
+            awaited_worker=awaited.pid if awaited else None,
+            collectives=pause.collectives,
+            connections=kernel.connections(self.pid),
+            note=(awaited or pause.rank).note,
+        )
+
+    def _end_pause(self, at: float) -> None:
+        """Waiting for another rank's checkpoint says nothing of this rank's pace, unless it was taken for a hang."""
+        if (pause := self._pause) and (pause.state != "waiting" or self.in_hang):
+            self.deadline.learn_pause(pause.activity(self.steps), at - pause.began, pause.longest_blocked_s)
+        self._pause, self.progressed_at, self.in_hang = None, at, False
+
+
+class Monitor:
+    """Call `look` about once a second. `redact` is given each JSON value."""
+
+    def __init__(self, spool: Path, hang_after_s: float | None, redact: Callable[[object], object]) -> None:
+        self.ranks: dict[int, RankMonitor] = {}
+        self.world_size = 1
+        self.now = 0.0  # seconds for which the job was watched
+        self._spool, self._hang_after_s, self._redact = spool, hang_after_s, redact
+        self._read_clock_at = time.monotonic()
+        self._found_at = 0.0
+
+    def look(self) -> None:
+        clock = time.monotonic()
+        if clock - self._read_clock_at < LOOK_EVERY_S / 2:
+            return
+        self.now += min(clock - self._read_clock_at, _LONGEST_GAP_S)
+        self._read_clock_at = clock
+        due = [each for each in self.ranks.values() if each.is_due(self.now)]
+        if due or not self.ranks or self.now - self._found_at >= _FIND_RANKS_EVERY_S:
+            self._find_ranks()
+        due = [each for each in due if self.ranks.get(each.rank) is each and kernel.state(each.pid) not in "ZX"]
+        replies = inquiry.ask(self._spool, [each.pid for each in due])
+        for each in due:
+            each.look(replies.get(each.pid), self.now)
+
+    def snapshots(self) -> dict[int, Snapshot]:
+        return {
+            rank: msgspec.convert(self._redact(msgspec.to_builtins(each.snapshot())), Snapshot)
+            for rank, each in self.ranks.items()
+        }
+
+    def _find_ranks(self) -> None:
+        """A script may start ranks of its own, which then take the launched process's place."""
+        self._found_at, records = self.now, read_records(self._spool)
+        parents = {record.get("parent_pid") for record in records if "parent_pid" in record}
+        records = [record for record in records if record["pid"] not in parents or record.get("backend")]
+        known = {(each.rank, each.pid): each for each in self.ranks.values()}
+        self.ranks = {
+            rank: known.get((rank, pid)) or RankMonitor(self._spool, rank, pid, self._hang_after_s, self.now)
+            for rank, pid in ((record["rank"], record["pid"]) for record in records)
+        }
+        self.world_size = max([1, *(record["world_size"] for record in records)])

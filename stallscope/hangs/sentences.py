@@ -1,0 +1,212 @@
+"""A hang in words."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import PurePath
+
+from stallscope.schema.hangs import HangKind, Snapshot, Thread, Worker
+from stallscope.schema.lines import Place
+from stallscope.units import format_ranks
+
+from .culprits import Fault
+from .waiting import Snapshots, front
+
+_MOST_SENTENCES = 3
+_OPERATIONS = {"send": "a send", "recv": "a receive", "barrier": "a barrier"}
+_PLURALS = {"is": "are", "has": "have", "does": "do", "waits": "wait", "gives": "give", "its": "their"}
+
+NEXT_STEPS: dict[HangKind, str] = {
+    "out_of_batches": "Give all ranks the same number of batches, or train inside torch's Join context.",
+    "skipped_backward": "Skip a batch on all ranks or on none: all-reduce the decision first.",
+    "mismatch": "All ranks of a group must call the same collectives in the same order. Look for a branch that "
+    "depends on the rank or on its data.",
+    "worker": "Check what that line reads, and give it a timeout. DataLoader's `timeout` turns such a hang into an "
+    "error.",
+    "deadlock": "See in the stacks which thread should release the lock, and what that thread waits for.",
+    "blocked": "Check what that line waits for. If it is only slow, raise --hang-after.",
+    "busy": "Check that the loop at that line ends. If it is only slow, raise --hang-after.",
+    "gil": "No Python code can run in the rank until that call returns. Bound it, or move it to another process.",
+    "stopped": "Resume it with SIGCONT, and find what stopped it: a debugger, job control or a scheduler.",
+    "exited": "See in its log why it left the training loop before the others.",
+    "silent": "Check that its host is up, and that it can write to the run folder.",
+    "link": "Check that host, its network interface and its switch port.",
+    "absent": "Check its log and its GPU (`nvidia-smi`, Xid errors in `dmesg`). Under `stallscope trace` a hang also "
+    "shows each rank's stack.",
+    "transfer": "Check the network and the GPUs: NCCL_DEBUG=WARN, Xid errors in `dmesg`, and `stallscope doctor`.",
+}
+
+
+def guilty_thread(snapshot: Snapshot) -> Thread | None:
+    """The thread that the rank is stuck in, which may be a loader worker's."""
+    process = _awaited_worker(snapshot) or snapshot
+    return next((each for each in process.threads if each.holds_gil), process.threads[0] if process.threads else None)
+
+
+def summary(faults: Sequence[Fault], waiting: Sequence[int], missing: Sequence[int], snapshots: Snapshots) -> str:
+    alike: dict[str, list[int]] = defaultdict(list)
+    for fault in faults:
+        alike[_predicate(fault, snapshots)] += fault.ranks or fault.others
+    sentences = [_sentence(ranks, predicate) for predicate, ranks in alike.items()]
+    if rest := [rank for ranks in list(alike.values())[_MOST_SENTENCES:] for rank in ranks]:
+        sentences[_MOST_SENTENCES:] = [_sentence(rest, "{is} stuck too.")]
+    guilty = {rank for fault in faults for rank in fault.ranks}
+    if waiting and guilty:
+        victims = f"{{waits}} for {'it' if len(guilty) == 1 else 'them'}{_inside(waiting, snapshots)}."
+        sentences.append(_sentence(waiting, victims))
+    if unheard := [rank for rank in missing if rank not in guilty]:
+        sentences.append(f"Nothing is known of {_named(unheard)}, which may be at fault too.")
+    sentences += dict.fromkeys(note for rank in sorted(guilty & snapshots.keys()) if (note := snapshots[rank].note))
+    return " ".join(sentences)
+
+
+def _sentence(ranks: Collection[int], predicate: str) -> str:
+    """The words in braces agree with the number of ranks. A path may hold braces too, so this is no `format`."""
+    for singular, plural in _PLURALS.items():
+        predicate = predicate.replace(f"{{{singular}}}", singular if len(ranks) == 1 else plural)
+    return f"{_named(ranks).capitalize()} {predicate}"
+
+
+def _named(ranks: Collection[int]) -> str:
+    return format_ranks(ranks, " and ")
+
+
+def _predicate(fault: Fault, snapshots: Snapshots) -> str:
+    if fault.kind == "transfer":
+        return (
+            f"{{is}} waiting{_inside(fault.others, snapshots)}, and no rank is missing from it. "
+            "The fault is in the network or in a GPU, and the evidence does not show whose."
+        )
+    if fault.kind == "link":
+        return _link(fault, snapshots)
+    if fault.kind == "silent":
+        return "{has} left no evidence, and all other ranks have arrived."
+    own = snapshots[fault.ranks[0]]
+    thread = guilty_thread(own)
+    match fault.kind:
+        case "out_of_batches":
+            return f"ran out of batches after {own.steps} steps, and {_position(own)}."
+        case "skipped_backward":
+            other = snapshots[fault.others[0]]
+            return (
+                f"did fewer backward passes: {own.batches} batches gave {own.steps} steps, and rank {other.rank} is in "
+                f"backward on its batch {other.batches}. {_sentence(fault.ranks, _position(own))}."
+            )
+        case "mismatch":
+            return _mismatch(fault, snapshots)
+        case "absent":
+            return _absent(fault, snapshots)
+        case "exited":
+            return f"{_position(own)}, after {own.steps} steps." if own.steps is not None else f"{_position(own)}."
+        case "worker" if worker := _awaited_worker(own):
+            name = "a loader worker" if worker.number is None else f"loader worker {worker.number}"
+            return f"{{waits}} for {name}, which {_condition(worker, thread).replace('{is}', 'is')}."
+    return f"{_condition(own, thread)}.{_other_threads(own) * (fault.kind == 'deadlock')}"
+
+
+def _condition(process: Snapshot | Worker, thread: Thread | None) -> str:
+    at = _at(thread)
+    if process.state == "exited":
+        return "has exited"
+    if process.state == "stopped":
+        return f"{{is}} stopped by a signal or a debugger{at}"
+    if thread is None:
+        return "{is} not running Python code, as when a thread holds the GIL"
+    if thread.holds_gil:
+        holder = "" if thread is process.threads[0] else f" in the thread {thread.name}"
+        return f"{{is}} holding the GIL{holder}{at}"
+    if process.state == "working":
+        return f"{{is}} still running{at}"
+    callee = f", in {thread.callee}" if thread.callee else ""
+    return f"{{is}} {thread.doing}{at}" if thread.doing else f"{{is}} stuck{at}{callee}"
+
+
+def _other_threads(snapshot: Snapshot) -> str:
+    others = [each for each in snapshot.threads[1:] if each.where and each.doing]
+    return "".join(f" The thread {each.name} is {each.doing}{_at(each)}." for each in others[:2])
+
+
+def _position(snapshot: Snapshot) -> str:
+    if snapshot.state == "exited":
+        return "{has} exited"
+    at = _at(guilty_thread(snapshot))
+    if snapshot.state != "waiting":
+        return f"{{is}} shutting down{at}" if at else "{has} reached the end of the script"
+    return f"{{is}} in {_operation(snapshot)}{at}"
+
+
+def _mismatch(fault: Fault, snapshots: Snapshots) -> str:
+    sides: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    operations = {rank: front(snapshots[rank])[:1] for rank in fault.ranks + fault.others}
+    kinds = {each.kind for found in operations.values() for each in found}
+    groups = {each.group for found in operations.values() for each in found}
+    for rank, found in operations.items():
+        details = [f" of {each.shapes}" for each in found if each.shapes and len(kinds) == len(groups) == 1]
+        details += [f" of {_group(snapshots[rank], each.group)}" for each in found if len(groups) > 1]
+        sides[_operation(snapshots[rank]), *details, _at(guilty_thread(snapshots[rank]))].append(rank)
+    (first, _), *rest = sides.items()
+    clauses = [_sentence(ranks, f"{{is}} in {''.join(words)}") for words, ranks in rest[:_MOST_SENTENCES]]
+    if fault.others:
+        return f"{{is}} in {''.join(first)}, while {', and '.join('r' + each[1:] for each in clauses)}."
+    clauses.insert(0, _sentence(sides[first], f"{{is}} in {''.join(first)}"))
+    return f"wait for each other, and the evidence does not show which went wrong. {'. '.join(clauses)}."
+
+
+def _absent(fault: Fault, snapshots: Snapshots) -> str:
+    """Names the oldest collective that another rank waits in, and that this one has not launched."""
+    own = snapshots[fault.ranks[0]]
+    text = "{has} stopped taking part in collectives"
+    for other in snapshots.values():
+        for operation in front(other):
+            group = own.collectives.groups.get(operation.group)
+            if group and not operation.is_p2p and (group.launched or 0) < (operation.number or 0):
+                name = f"{_kind(operation.kind)} number {operation.number} of {_group(other, operation.group)}"
+                text = f"never launched {name}"
+                return text + "." if own.state == "idle" else f"{text}, and {{its}} earlier collectives never finished."
+    return f"{text}."
+
+
+def _link(fault: Fault, snapshots: Snapshots) -> str:
+    known = [snapshots[rank] for rank in fault.ranks if rank in snapshots]
+    if not known:
+        addresses = sorted({each for rank in fault.others for each in snapshots[rank].connections.unreachable})
+        return f"{{gives}} no sign of life, and {', '.join(addresses[:3])} does not answer: a host is down or cut off."
+    hosts = list(dict.fromkeys(each.host or "?" for each in known))
+    if down := [f"{name} of {each.host}" for each in known for name in each.connections.down]:
+        return f"{{is}} cut off: the interface {down[0]} is down."
+    if fault.others:
+        return f"{{is}} cut off: packets between {', '.join(hosts[:3])} and the other hosts are lost."
+    return f"cannot reach each other: the link between {' and '.join(hosts[:4])} is cut, at either end."
+
+
+def _inside(ranks: Collection[int], snapshots: Snapshots) -> str:
+    names = list(dict.fromkeys(_operation(snapshots[rank]) for rank in ranks if front(snapshots[rank])))
+    if not names:
+        names = list(dict.fromkeys(name for rank in ranks if (name := _operation(snapshots[rank]))))
+    return f" in {' or '.join(names[:_MOST_SENTENCES])}" if names else ""
+
+
+def _operation(snapshot: Snapshot) -> str:
+    callee = snapshot.threads[0].callee or "" if snapshot.threads else ""
+    if not (operations := front(snapshot)):
+        return callee.rpartition(".")[2]
+    return _kind(operations[0].kind) + " during backward" * callee.endswith("backward")
+
+
+def _kind(kind: str) -> str:
+    return _OPERATIONS.get(kind, kind.replace("_", "-"))
+
+
+def _group(snapshot: Snapshot, name: str) -> str:
+    group = snapshot.collectives.groups[name]
+    if group.description == "default_pg":
+        return "the default group"
+    return f"the group of {_named(group.ranks)}" if group.description in ("", "undefined") else group.description
+
+
+def _awaited_worker(snapshot: Snapshot) -> Worker | None:
+    return next((worker for worker in snapshot.workers if worker.pid == snapshot.awaited_worker), None)
+
+
+def _at(thread: Thread | None) -> str:
+    place: Place | None = thread and (thread.where or (thread.frames[-1] if thread.frames else None))
+    return f" at {PurePath(place.file).name}:{place.line}" if place else ""

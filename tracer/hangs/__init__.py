@@ -1,0 +1,1 @@
+"""Hangs, in a rank (`responder`, `position`) and in its supervisor (`watchdog`, `roll`)."""

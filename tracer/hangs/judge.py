@@ -1,0 +1,99 @@
+"""One supervisor's part in declaring a hang: to give evidence, and if its rank is the lowest, to weigh everyone's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stallscope.hangs.deadline import PATIENT_S
+from stallscope.hangs.diagnosis import hang_if_overdue
+from stallscope.hangs.monitor import Monitor
+from stallscope.schema.hangs import Hang
+from stallscope.store.hangs import HangFiles, read_hang, write_hang, write_snapshots
+from stallscope.store.layout import TrialFolder
+
+from .roll import Roll
+
+_LISTEN_EVERY_S = 1.9  # for a roll call
+_UPDATE_EVERY_S = 10.0
+_GOING_ON_S = 3.0  # a rank also moves when its collective raises, and then ends
+
+
+@dataclass
+class _Declared:
+    number: int
+    hang: Hang
+    began: float  # these are on the monitor's clock
+    declared_at: float
+    written_at: float = -_UPDATE_EVERY_S
+    resumed_at: float | None = None
+
+
+class Judge:
+    def __init__(self, monitor: Monitor, trial: Callable[[], TrialFolder], say: Callable[[str], None]) -> None:
+        self._monitor, self._trial, self._say = monitor, trial, say
+        self._roll = Roll(HangFiles(trial()))
+        self._called, self._listened_at = False, 0.0
+        self._open: Hang | None = None  # whoever declared it
+        self._declared: _Declared | None = None
+
+    def look(self) -> None:
+        monitor, now = self._monitor, self._monitor.now
+        if self._roll.files.trial != (trial := self._trial()):
+            self._roll.withdraw()
+            self._roll = Roll(HangFiles(trial))
+        roll, self._open = self._roll, None
+        if self._declared:
+            self._follow(self._declared)
+        suspicious = any(each.suspicious for each in monitor.ranks.values())
+        if not suspicious:
+            roll.end_call()
+        if now - self._listened_at >= _LISTEN_EVERY_S and len(monitor.ranks) < monitor.world_size:
+            self._called, self._listened_at = roll.files.roll_is_called(), now
+        if not (suspicious or self._called):
+            return roll.withdraw()
+        snapshots = monitor.snapshots()
+        for snapshot in snapshots.values() if len(snapshots) < monitor.world_size else ():
+            roll.publish(snapshot, now)
+        records = roll.files.records()
+        if records and (last := read_hang(records[-1])) and not last.recovered:
+            self._open = last
+            for each in monitor.ranks.values():
+                each.in_hang = each.stalled
+        elif suspicious and not self._declared and roll.leads(min(snapshots), monitor.world_size, now):
+            everyone = roll.gather(snapshots, monitor.world_size, now)
+            if everyone and (hang := hang_if_overdue(everyone, monitor.world_size)):
+                self._say(f"the job has made no progress for {hang.duration_s or 0:.0f} s. {hang.summary}")
+                self._declared = _Declared(len(records), hang, now - (hang.duration_s or 0), now)
+                self._follow(self._declared)
+                write_snapshots(trial, len(records), everyone.values())
+
+    def must_end(self) -> bool:
+        """A silent rank may only be cut off from `--out`, as by the checkpoint that it writes there."""
+        hang = self._open or (self._declared and self._declared.hang)
+        if not hang or not any(each.stalled for each in self._monitor.ranks.values()):
+            return False
+        return hang.kind != "silent" or (hang.duration_s or 0) >= PATIENT_S
+
+    def close(self, ended_well: bool) -> None:
+        if declared := self._declared:
+            end = self._monitor.now if declared.resumed_at is None or not ended_well else declared.resumed_at
+            self._write(declared, end, recovered=ended_well)
+        self._roll.withdraw()
+
+    def _follow(self, declared: _Declared) -> None:
+        now, ranks = self._monitor.now, self._monitor.ranks.values()
+        moved = [each.progressed_at for each in ranks if each.progressed_at > declared.declared_at - 1]
+        if declared.resumed_at is None and moved:
+            declared.resumed_at = min(moved)
+        going_on = declared.resumed_at is not None and now - declared.resumed_at >= _GOING_ON_S
+        if going_on and not any(each.ended for each in ranks):
+            self._write(declared, declared.resumed_at or now, recovered=True)
+        elif now - declared.written_at >= _UPDATE_EVERY_S:
+            self._write(declared, now, recovered=False)
+
+    def _write(self, declared: _Declared, end: float, recovered: bool) -> None:
+        declared.hang.duration_s, declared.hang.recovered = round(end - declared.began, 3), recovered
+        write_hang(self._roll.files.trial, declared.number, declared.hang)
+        declared.written_at = self._monitor.now
+        if recovered:
+            self._declared = None
+            self._say(f"the job went on after {declared.hang.duration_s:.0f} s.")
