@@ -4,6 +4,8 @@ import re
 import signal
 from dataclasses import dataclass
 
+from stallscope.hangs.diagnosis import failure_of
+from stallscope.schema.hangs import Hang
 from stallscope.schema.records import PEER_GONE, Failure
 
 # These say nothing about the config, so `--resume` runs the trial again.
@@ -24,7 +26,6 @@ _HOST_OOM = re.compile(
 )
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing")
 _WORKER_KILLED = re.compile(r"killed by signal: Killed|DataLoader worker \(pid\(s\) .*\) exited unexpectedly")
-_WAITS_FOR_PEERS = re.compile(r"torch/(distributed/|nn/parallel/distributed\.py|autograd/)")
 
 _ADVICE = {
     "cuda_oom": "ran out of GPU memory. Use a smaller batch",
@@ -43,7 +44,6 @@ class RankEnd:
     steps: int
     error: str | None
     log_tail: str
-    stack: str  # empty unless the trial hung and the rank answered
     oom_kills: int  # by the node's kernel, during the trial
     shm_full: bool
 
@@ -74,25 +74,12 @@ def first_failure(ends: list[RankEnd]) -> Failure | None:
     return _explain(failed[0])
 
 
-def hang(ends: list[RankEnd], timeout_s: float) -> Failure:
+def hang(ends: list[RankEnd], found: Hang) -> Failure:
     for end in ends:
         if _SHM_FULL.search(end.log_tail):  # a worker that cannot hand over its batch says so, and lives on
             return _blame(end, "shm_full", _ADVICE["shm_full"])
-    stalled = f"no step finished for {timeout_s:g} s"
-    advice = "Each rank's log ends with its stack. If the script is only slow, raise the timeout"
-    absent = [end for end in ends if end.code is not None or not _WAITS_FOR_PEERS.search(_innermost_frame(end))]
-    if len(absent) != 1:
-        return failure("hang", f"{stalled}. {advice}.", log_tail=ends[0].log_tail)
-    (end,) = absent
-    frame = _innermost_frame(end)
-    where = "has ended" if end.code is not None else f"is at {frame}" if frame else "does not answer"
-    return _blame(end, "hang", f"{where}, and {stalled}. {advice}")
-
-
-def _innermost_frame(end: RankEnd) -> str:
-    main_thread = end.stack.rpartition("most recent call first):")[2]
-    frames = (line.strip().removeprefix("File ") for line in main_thread.splitlines())
-    return next((frame for frame in frames if frame and not re.search(r"/(tracer|launcher)/", frame)), "")
+    told = next((end for end in ends if end.rank in found.ranks), ends[0])
+    return failure_of(found, told.host, told.log_tail)
 
 
 def _blame(end: RankEnd, kind: str, what: str) -> Failure:

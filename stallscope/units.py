@@ -99,6 +99,13 @@ def parse_duration(value: object) -> float:
     return float(seconds)
 
 
+def parse_deadline(value: object) -> float:
+    """A duration that is not zero."""
+    if not (seconds := parse_duration(value)):
+        raise InputError(f"{str(value)!r} gives the job no time: write a duration such as 10min")
+    return seconds
+
+
 def parse_fraction(value: object) -> float:
     """0.05, from `5%` or `0.05`."""
     expected = "a percentage such as 5%"

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from stallscope.hangs.diagnosis import failure_of
 from stallscope.schema.facts import RankError
 from stallscope.schema.records import PEER_GONE, Failure, RankRecord
+from stallscope.store.hangs import read_hangs
 from stallscope.store.layout import TrialFolder
 from stallscope.store.liveness import is_running
 
@@ -19,6 +21,16 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
+    """A job that ends while it hangs has failed by that, whatever ended it."""
+    outcome = _by_records(trial, records)
+    for hang in read_hangs(trial)[-1:] if outcome.status == "failed" else ():
+        if not hang.recovered:
+            hosts = (record.get("host") for record in records if record["rank"] in hang.ranks)
+            return Outcome("failed", failure_of(hang, next(hosts, None)))
+    return outcome
+
+
+def _by_records(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
     failed = [record for record in records if record.get("state") == "failed"]
     unended = [record for record in records if record.get("state") == "running"]
     if own := [record for record in failed if not _was_terminated(record) and not _lost_peer(record)]:

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from stallscope.schema.tables import NO_BATCH, OWN_PROCESS, STEP_PARTS
+from stallscope.store.hangs import read_hangs
 
 from ..attribution.timeline import RankTimeline, Row, spans_of
 from ..data.trial import StoredTrial
@@ -25,6 +26,7 @@ def render(trial: StoredTrial, timelines: Sequence[RankTimeline]) -> str:
     threads = count(max((timeline.rank for timeline in timelines), default=0) + 2)  # no thread has a process's id
     events = (event for timeline in timelines for event in _rank_events(trial, timeline, zero, threads))
     about = {"trial": trial.id, "source": trial.run["source"], "settings": trial.settings, "aligned_by": "collectives"}
+    about |= {"hangs": [hang.summary for hang in read_hangs(trial.folder)]}
     lines = ",\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, events))
     return f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n{lines}\n]}}\n'
 

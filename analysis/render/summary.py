@@ -7,7 +7,7 @@ from stallscope.schema.report import ConfigReport, Report, Verdict
 
 from .. import wording
 from ..comparison.ranking import compared, trains
-from . import advice, figures
+from . import advice, figures, hangs
 from .blocks import Block, Card, Text
 from .labels import Labels
 from .lines import guilty, sentence
@@ -52,6 +52,7 @@ def summary(report: Report, labels: Labels) -> list[Block]:
         blocks.append(Text("Synthetic traces: these figures were made up, and nothing was measured.", "warning"))
     if (config := subject(report)) is None:
         return [*blocks, Text("This run has no configs.", "warning")]
+    blocks += hangs.cards(report)
     blocks.append(_verdict(report, config))
     if len(report.configs) > 1:
         blocks.append(_best(report, labels))

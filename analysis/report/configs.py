@@ -57,6 +57,7 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
         startup_verdict=startup_verdict(averages["startup_ms"]),
         findings=_recurring(known),
         notes=list(dict.fromkeys(note for trial in trials for note in trial.notes)),
+        hang=next((trial.hang for trial in reversed(trials) if trial.hang), None),
         **averages,
     )
 

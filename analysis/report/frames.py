@@ -32,7 +32,7 @@ def configs(report: Report, settings_type: type | None = None) -> pd.DataFrame:
     )
     void = [" ".join(config.void_settings) for config in entries]
     frame = pd.concat(parts, axis=1).assign(without_effect=void, source=report.source, verdict_where=_where(entries))
-    return pd.concat((frame, _advice(entries)), axis=1)
+    return pd.concat((frame, _advice(entries)), axis=1).assign(hang=_hangs(entries))
 
 
 def trials(report: Report) -> pd.DataFrame:
@@ -40,9 +40,12 @@ def trials(report: Report) -> pd.DataFrame:
     entries = report.trials
     names = _columns(entries, "id", "config", "repeat").rename(columns={"id": "trial"})
     frame = pd.concat((names, _settings(report, entries), _columns(entries, "status"), _measures(entries)), axis=1)
-    return frame.assign(
-        failure=[trial.failure and trial.failure["message"] for trial in entries], verdict_where=_where(entries)
-    )
+    failures = [trial.failure and trial.failure["message"] for trial in entries]
+    return frame.assign(failure=failures, verdict_where=_where(entries), hang=_hangs(entries))
+
+
+def _hangs(entries: Entries) -> list[str | None]:
+    return [entry.hang.summary if entry.hang else None for entry in entries]
 
 
 def budgets(report: Report) -> pd.DataFrame:

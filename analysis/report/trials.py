@@ -5,6 +5,7 @@ from msgspec.structs import asdict
 
 from stallscope.schema import CAUSES
 from stallscope.schema.report import Pace, TrialReport
+from stallscope.store.hangs import read_hangs
 
 from ..attribution.budget import Budget
 from ..attribution.gpu import gpu_summary
@@ -51,6 +52,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         machines=trial.machines,
         versions=next((record.get("versions", {}) for record in trial.ranks.values()), {}),
         notes=_notes(trial),
+        hang=next(reversed(read_hangs(trial.folder)), None),
         **asdict(_pace(trial, budget) if budget else Pace()),
     )
     if sampled:

@@ -16,6 +16,7 @@ from stallscope.launcher.files.scratch import SCRATCH_PREFIX, remove_scratch
 from stallscope.launcher.messages import RankStart
 from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import Settings
+from stallscope.schema.hangs import Snapshot
 from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 from stallscope.settings.combine import config_changes
@@ -62,6 +63,7 @@ class Request:
     profile: bool | None
     origin: Origin
     config_file: str | None = None
+    hang_after_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -150,13 +152,16 @@ class NodeRunner:
                 master=master,
                 error_file=ranks.file(rank, "json"),
             )
-            log, stacks = str(ranks.file(rank, "log")), str(ranks.file(rank, "stacks"))
-            starts.append(RankStart(rank, spec, env, workdir, denied, log, stacks, self._fresh))
-        ranks.start(starts)
+            starts.append(RankStart(rank, spec, env, workdir, denied, str(ranks.file(rank, "log")), self._fresh))
+        ranks.start(starts, request.hang_after_s)
 
     def poll(self) -> Status:
         assert self._ranks
         return self._ranks.poll()
+
+    def snapshots(self) -> dict[int, Snapshot]:
+        assert self._ranks
+        return self._ranks.snapshots()
 
     def finish(self, hung: bool) -> Finished:
         """Ends whatever still runs, and drops what it wrote into the guarded folders."""

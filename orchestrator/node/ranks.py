@@ -12,14 +12,19 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 from stallscope.errors import StallscopeError
+from stallscope.hangs.monitor import Monitor
+from stallscope.hangs.stacks import as_text
 from stallscope.host import machine
 from stallscope.host.sampler import NodeSampler
 from stallscope.launcher.files.confinement import Confinement
 from stallscope.launcher.files.watch import Watcher
-from stallscope.launcher.messages import STACK_SIGNAL, RankStart
+from stallscope.launcher.messages import RankStart
 from stallscope.redact import Redactor
+from stallscope.schema import inquiry
+from stallscope.schema.hangs import Snapshot
 from stallscope.store import spool
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
@@ -37,6 +42,7 @@ class Status:
     running: bool
     failed: bool
     cause_known: bool  # a rank failed, and not just because it lost a peer
+    stalled: bool  # none of its running ranks has made progress for longer than is usual
 
 
 def _oom_kills() -> int:
@@ -62,6 +68,8 @@ class NodeRanks:
         self._pids: dict[int, int] = {}
         self._exits: dict[int, tuple[int, int]] = {}
         self._sampler: NodeSampler | None = None
+        self._monitor: Monitor | None = None
+        self._stacks: dict[int, str] = {}  # of a trial that hung
         self._oom_kills_before = _oom_kills()
         self._watcher: Watcher | None = None
         self.root = ""  # the prefix of the working folder's path, where the ranks run in a copy of it
@@ -85,7 +93,9 @@ class NodeRanks:
         self._supervisor.send(address)
         return self._supervisor.recv()
 
-    def start(self, starts: list[RankStart]) -> None:
+    def start(self, starts: list[RankStart], hang_after_s: float | None) -> None:
+        inquiry.announce(self.spool)
+        self._monitor = Monitor(self.spool, hang_after_s, self._redacted)
         self._supervisor.send(starts)
         self._pids = self._supervisor.recv()
         self._sampler = NodeSampler(self._pids)
@@ -100,14 +110,17 @@ class NodeRanks:
         known = any(not only_lost_a_peer(self._error(rank)[0], self._tail(rank)) for rank in failed)
         known |= bool(self.changed)
         steps = [spool.steps_done(self.spool, rank) for rank in self._pids]
-        return Status(steps, bool(self._running()), bool(failed), known)
+        assert self._monitor
+        self._monitor.look()
+        stalled = all(each.stalled for rank, each in self._monitor.ranks.items() if rank not in self._exits)
+        return Status(steps, bool(self._running()), bool(failed), known, stalled)
+
+    def snapshots(self) -> dict[int, Snapshot]:
+        return self._monitor.snapshots(in_full=True) if self._monitor else {}
 
     def stop(self, hung: bool) -> list[RankEnd]:
         if hung:
-            for rank in self._running():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(self._pids[rank], STACK_SIGNAL)
-            time.sleep(0.5)
+            self._stacks = {rank: as_text(snapshot) for rank, snapshot in self.snapshots().items()}
         self._receive_exits(0)
         size, used = machine.shm_bytes() or (1, 0)
         if self._sampler:
@@ -125,7 +138,7 @@ class NodeRanks:
         if self._sampler:
             self._sampler.save(trial)
         for path in trial.rank_records():
-            write_json(path, self._redactor.record(json.loads(self._real_paths(json.dumps(read_json(path))))))
+            write_json(path, self._redacted(read_json(path)))
         for rank in self._pids:
             trial.log(rank).parent.mkdir(parents=True, exist_ok=True)
             trial.log(rank).write_text(self._log(rank, _MAX_LOG_BYTES), encoding="utf-8")
@@ -181,8 +194,11 @@ class NodeRanks:
     def _real_paths(self, text: str) -> str:
         return text.replace(self.root + "/", "/")
 
+    def _redacted(self, value: Any) -> Any:
+        return self._redactor.record(json.loads(self._real_paths(json.dumps(value))))
+
     def _log(self, rank: int, size: int) -> str:
-        stack = _read_end(self.file(rank, "stacks"), size)
+        stack = self._stacks.get(rank)
         hung = f"\nstallscope: the trial hung. Rank {rank} was here:\n{stack}" if stack else ""
         return self._redactor.text(self._real_paths(_read_end(self.file(rank, "log"), size) + hung))
 
@@ -200,7 +216,6 @@ class NodeRanks:
             steps=spool.steps_done(self.spool, rank),
             error=error,
             log_tail=self._tail(rank),
-            stack=_read_end(self.file(rank, "stacks"), 64_000),
             oom_kills=oom_kills,
             shm_full=shm_full,
         )

@@ -165,4 +165,5 @@ class Execution:
             fresh=self.fresh,
             profile=self.profile,
             origin=self.origin,
+            hang_after_s=plan.hang_after_s or plan.timeout_s,  # who allows a step that long expects no earlier end
         )

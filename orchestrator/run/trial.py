@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from stallscope.hangs.diagnosis import diagnose, hang_if_overdue
 from stallscope.host import pagecache
+from stallscope.schema.hangs import Hang, Snapshot
 from stallscope.schema.records import Effect, Failure, TrialRecord
 from stallscope.settings import shape
 from stallscope.store.files import read_json
+from stallscope.store.hangs import write_hang, write_snapshots
 from stallscope.store.layout import TrialFolder
 
 from .. import failures
@@ -18,7 +21,7 @@ from ..node.actor import Finished, Ready, Request
 from ..sweep.plan import PlannedTrial
 from . import file_notes
 
-DEFAULT_TIMEOUT_S = 600.0
+DEFAULT_TIMEOUT_S = 3600.0  # for a script that makes progress of some kind, and never a step
 _WAIT_FOR_THE_CAUSE_S = 5  # a rank may unwind for longer than its peers take to miss it
 _ANSWER_S = 60
 _COLLECT_S = 600
@@ -30,6 +33,8 @@ class RunningTrial:
         self._request, self._stop = request, stop
         self._members = members[:nodes]
         self._broken: list[Failure] = []
+        self._snapshots: dict[int, Snapshot] = {}
+        self._hang: Hang | None = None
         self.gone: list[Member] = []
         self._record = TrialRecord(
             id=planned.id,
@@ -58,9 +63,12 @@ class RunningTrial:
             ending = self._watch(timeout_s, on_steps)
         finished = self._call("finish", [(ending == "hang",)] * len(self._members), patience_s=_COLLECT_S)
         self._fetch(staged)
+        if self._hang:
+            write_hang(staged, 0, self._hang)
+            write_snapshots(staged, 0, self._snapshots.values())
         self._note_missed_settings(staged)
         self._record["notes"] += file_notes.dropped({path for node in finished for path in node.dropped})
-        self._conclude(ending, finished, timeout_s)
+        self._conclude(ending, finished)
         return self._record
 
     def _call(self, method: str, arguments: Any = None, among: list[Member] | None = None, **how: Any) -> list[Any]:
@@ -92,10 +100,19 @@ class RunningTrial:
                 break
             if (done := [count for status in statuses for count in status.steps]) != steps:
                 steps, moved = done, now
-            elif now - moved > timeout_s:
-                return "hang"
+            elif (out_of_time := now - moved > timeout_s) or all(status.stalled for status in statuses):
+                self._look_for_hang(out_of_time)
+                if self._hang:
+                    return "hang"
             on_steps(min(steps))
         return None
+
+    def _look_for_hang(self, out_of_time: bool) -> None:
+        nodes = self._call("snapshots", patience_s=_ANSWER_S)
+        self._snapshots = {rank: snapshot for node in nodes for rank, snapshot in node.items()}
+        ranks = max(self._record["ranks"], len(self._snapshots))  # the script may start ranks of its own
+        if not self._broken:
+            self._hang = (diagnose if out_of_time else hang_if_overdue)(self._snapshots, ranks)
 
     def _fetch(self, staged: TrialFolder) -> None:
         senders: dict[str, Member] = {}  # nodes that share a host name send files of the same name
@@ -128,7 +145,7 @@ class RunningTrial:
                 seen = read_json(path).get("effective", {})
                 effects.update({key: seen[key] for key in effects.keys() & seen.keys() if not seen[key]["applied"]})
 
-    def _conclude(self, ending: str | None, finished: list[Finished], timeout_s: float) -> None:
+    def _conclude(self, ending: str | None, finished: list[Finished]) -> None:
         ends = [end for node in finished for end in node.ends]
         cause = self._broken[0] if self._broken else failures.first_failure(ends)
         if changed := [path for node in finished for path in node.changed]:
@@ -136,8 +153,8 @@ class RunningTrial:
         elif cause:
             unshared = len(finished) > 1 and any(node.dropped for node in finished)
             cause = file_notes.explained(cause, self._record.get("file_guard", "none"), unshared)
-        if cause is None and ending == "hang":
-            cause = failures.hang(ends, timeout_s)
+        if cause is None and self._hang:
+            cause = failures.hang(ends, self._hang)
         elif cause is None and ending:
             cause = failures.failure("interrupted", "the trial was interrupted")
         self._record["status"] = "failed" if cause else "ok"

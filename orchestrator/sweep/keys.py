@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stallscope.errors import InputError
 from stallscope.settings.kinds import Kind, choice, count
 from stallscope.settings.launch import ARG_STYLES
-from stallscope.units import parse_duration, parse_fraction
+from stallscope.units import parse_deadline, parse_fraction
 
 from .plan import MAX_TRIALS, WORKLOADS
 
@@ -42,12 +42,6 @@ def _word(text: str) -> str:
     return flag + os.path.expanduser(value)
 
 
-def _timeout(text: str) -> float:
-    if not (seconds := parse_duration(text)):
-        raise InputError(f"{text!r} gives a trial no time: write a duration such as 10min")
-    return seconds
-
-
 def _repeats(text: str) -> int | str:
     if text.strip().lower() == "auto":
         return "auto"
@@ -63,7 +57,7 @@ def _tolerance(text: str) -> float:
 
 
 _SOME_TRIALS = count(1, MAX_TRIALS)
-_DURATION = Kind("a duration", _timeout, {"type": ["string", "number"], "examples": ["90s", "10min"]})
+_DURATION = Kind("a duration", parse_deadline, {"type": ["string", "number"], "examples": ["90s", "10min"]})
 _STRING = {"type": "string"}
 _WORDS = {"type": ["string", "array"], "items": {"type": ["string", "number", "boolean"]}}
 
@@ -96,9 +90,13 @@ KEYS = {
     ),
     "max_time": Key(_DURATION, "With `repeats: auto`, starts no round that would end later. Default: 10min."),
     "seed": Key(count(0, 2**32 - 1), "Seeds the order of the trials, not the script. Default: 0."),
+    "hang_after": Key(
+        _DURATION,
+        "Fails a trial that goes this long without a step, batch, pass or collective. Default: learned from the job.",
+    ),
     "timeout": Key(
         _DURATION,
-        "Fails a trial that goes this long without finishing a step.",
+        "Fails a trial that goes this long without finishing a step. Default: 1h.",
     ),
     "parallel": Key(count(1, 1024), "Trials that run side by side, on different nodes. Default: 1."),
     "design": Key(

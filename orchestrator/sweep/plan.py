@@ -55,6 +55,7 @@ class Plan:
     tolerance: float | None = None
     config_file: str | None = None  # for `config.*`: absolute, or from the folder that the script runs in
     arg_style: str | None = None
+    hang_after_s: float | None = None  # with no progress of any kind
 
     def settings(self, config: str) -> Settings:
         return next(record["settings"] for record in self.configs if record["id"] == config)
@@ -86,6 +87,7 @@ def make_plan(
     repeats: int | Literal["auto"] = 1,
     seed: int = 0,
     timeout_s: float | None = None,
+    hang_after_s: float | None = None,
     parallel: int = 1,
     workdir: str | Path = ".",
     time_limit_s: float | None = None,
@@ -125,6 +127,7 @@ def make_plan(
         repeats=repeats,
         seed=seed,
         timeout_s=timeout_s,
+        hang_after_s=hang_after_s,
         workdir=folder,
         configs=records,
         trials=[trial for repeat in range(1 if auto else repeats) for trial in shuffled_round(ids, repeat, generator)],

@@ -199,6 +199,7 @@ class _Sweep:
             repeats=values.get("repeats", DEFAULT_REPEATS),
             seed=values.get("seed", 0),
             timeout_s=values.get("timeout"),
+            hang_after_s=values.get("hang_after"),
             parallel=values.get("parallel", 1),
             workdir=self.folder,
             time_limit_s=values.get("max_time"),

@@ -21,7 +21,7 @@ from stallscope import __version__, verbose
 from stallscope.errors import InputError
 from stallscope.schema import Settings
 from stallscope.settings import parse_assignments
-from stallscope.units import parse_duration
+from stallscope.units import parse_deadline, parse_duration
 
 if TYPE_CHECKING:
     from stallscope.orchestrator.cluster.target import Target
@@ -66,9 +66,13 @@ class TrialOptions:
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting for every trial.")
     ] = None
+    hang_after: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="A trial with no progress for this long has hung.  [default: learned]"),
+    ] = None
     timeout: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="A trial with no step for this long has hung.  [default: 10min]"),
+        typer.Option(metavar="DURATION", help="A trial with no step for this long has hung.  [default: 1h]"),
     ] = None
     out: Out = None
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and run nothing.")] = False
@@ -90,6 +94,9 @@ class TrialOptions:
 
     def settings(self) -> Settings:
         return parse_assignments(self.assignments or [])
+
+    def hang_after_s(self) -> float | None:
+        return parsed("--hang-after", self.hang_after, parse_deadline)
 
     def timeout_s(self) -> float | None:
         return parsed("--timeout", self.timeout, parse_duration)
@@ -159,6 +166,7 @@ class ScriptOptions:
             warmup=self.warmup,
             repeats=as_in_a_sweep_file("repeats", self.repeats) or REPEATS,
             timeout_s=trials.timeout_s(),
+            hang_after_s=trials.hang_after_s(),
             workdir=Path.cwd(),
             config_file=as_in_a_sweep_file("config", self.config),
             arg_style=as_in_a_sweep_file("arg_style", self.arg_style),

@@ -9,7 +9,13 @@ from stallscope.schema.hangs import HangKind, Snapshot
 from .stacks import WAITING_FOR_A_LOCK
 from .waiting import Head, Snapshots, front, heads_of, lagging
 
-_BY_STATE: dict[str, HangKind] = {"stopped": "stopped", "holds_gil": "gil", "exited": "exited", "working": "busy"}
+_BY_STATE: dict[str, HangKind] = {
+    "stopped": "stopped",
+    "holds_gil": "gil",
+    "exited": "exited",
+    "working": "busy",
+    "advancing": "busy",
+}
 
 
 @dataclass
@@ -125,7 +131,9 @@ def _unusual(sides: Sequence[list[int]], snapshots: Snapshots) -> list[int]:
     firsts = [snapshots[side[0]].collectives for side in sides]
     if any(each.precedent is None for each in firsts):
         return []
-    (least, side), (next_least, _), *_ = sorted((each.precedent or 0, side) for each, side in zip(firsts, sides, strict=True))
+    (least, side), (next_least, _), *_ = sorted(
+        (each.precedent or 0, side) for each, side in zip(firsts, sides, strict=True)
+    )
     alike = all(each.groups.keys() == firsts[0].groups.keys() for each in firsts)
     return side if (least if alike else 2 * least) < next_least else []
 

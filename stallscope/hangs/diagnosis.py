@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from stallscope.schema.hangs import Hang, LastCollective, Snapshot, StackGroup, Thread
 from stallscope.schema.lines import Place
+from stallscope.schema.records import Failure
 
 from . import sentences
 from .culprits import faults_of
@@ -52,6 +53,18 @@ def diagnose(snapshots: Snapshots, world_size: int) -> Hang:
         stacks=_equal_stacks(snapshots, set(guilty)),
         collectives=_last_collectives(snapshots),
     )
+
+
+def announcement(hang: Hang) -> str:
+    return f"the job has made no progress for {hang.duration_s or 0:.0f} s. {hang.summary}"
+
+
+def failure_of(hang: Hang, host: str | None, log_tail: str = "") -> Failure:
+    """`host` is that of the first guilty rank."""
+    rank = hang.ranks[0] if len(hang.ranks) == 1 else None
+    line = f" The line is {at.file}:{at.line}, in {at.function}." if (at := hang.where) else ""
+    message = hang.summary + line
+    return Failure(kind="hang", rank=rank, host=None if rank is None else host, message=message, log_tail=log_tail)
 
 
 def _equal_stacks(snapshots: Snapshots, guilty: set[int]) -> list[StackGroup]:

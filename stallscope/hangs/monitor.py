@@ -8,8 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.schema.hangs import Snapshot
-from stallscope.store.spool import steps_done
-from stallscope.store.spool_records import read_record, read_records
+from stallscope.store.spool_records import read_record, read_records, steps_done
 
 from . import inquiry, kernel
 from .deadline import Deadline
@@ -53,7 +52,9 @@ class RankMonitor:
     @property
     def suspicious(self) -> bool:
         """Whether it has reason to ask what the other ranks are doing."""
-        return self.overdue or (self.stalled and self._pause is not None and self._pause.state in ("waiting", "stopped"))
+        return self.overdue or (
+            self.stalled and self._pause is not None and self._pause.state in ("waiting", "stopped")
+        )
 
     def is_due(self, now: float) -> bool:
         """Count its steps, and say whether it has made none for long enough to be asked why."""
@@ -79,24 +80,25 @@ class RankMonitor:
         self._pause = self._pause or Pause(self._spool, self.pid, self.progressed_at)
         self._pause.look(reply, now, at_workers=now - self._pause.began >= self.deadline.blocked_s() / 2)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, *, in_full: bool = False) -> Snapshot:
+        """Only that of a stalled rank has stacks, unless it is asked for `in_full`."""
         host, pause = socket.gethostname(), self._pause
         if kernel.state(self.pid) in "ZX":
             return Snapshot(rank=self.rank, host=host, state="exited", activity="exit", steps=self.steps)
-        if pause is None or not self.stalled:
+        if pause is None or not (self.stalled or in_full):
             return Snapshot(rank=self.rank, host=host, state="advancing", steps=self.steps)
         facts, awaited = pause.facts, pause.workers.get(pause.awaited_worker or 0)
         return Snapshot(
             rank=self.rank,
             host=host,
-            state=pause.state,
+            state=pause.state if pause.looks >= _LOOKS_TO_JUDGE or pause.state == "waiting" else "working",
             activity="exit" if self.ended else pause.activity(self.steps),
             phase=facts["phase"] if facts else None,
             steps=facts["steps"] if facts else self.steps,
             batches=facts["batches"] if facts else None,
             exhausted=bool(facts and facts["exhausted"]),
             quiet_s=round(self._now - pause.began, 3),
-            stalled=True,
+            stalled=self.stalled,
             overdue=self.overdue,
             threads=[stack.described(self.pid, running=not pause.rank.frozen) for stack in pause.rank.stacks],
             workers=pause.described_workers(),
@@ -138,9 +140,9 @@ class Monitor:
         for each in due:
             each.look(replies.get(each.pid), self.now)
 
-    def snapshots(self) -> dict[int, Snapshot]:
+    def snapshots(self, *, in_full: bool = False) -> dict[int, Snapshot]:
         return {
-            rank: msgspec.convert(self._redact(msgspec.to_builtins(each.snapshot())), Snapshot)
+            rank: msgspec.convert(self._redact(msgspec.to_builtins(each.snapshot(in_full=in_full))), Snapshot)
             for rank, each in self.ranks.items()
         }
 

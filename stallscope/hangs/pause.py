@@ -100,7 +100,9 @@ class Pause:
             self._read_collectives(reply)
         subject = self.workers.get(self.awaited_worker or 0, self.rank)
         waiting = self._is_waiting()
-        if working := self._works(subject, family if subject is self.rank else kernel.family(subject.pid), waiting, now):
+        if working := self._works(
+            subject, family if subject is self.rank else kernel.family(subject.pid), waiting, now
+        ):
             self.worked_at = now
         self.longest_blocked_s, self._looked_at = max(self.longest_blocked_s, now - self.worked_at), now
         if self.rank.frozen and not waiting:

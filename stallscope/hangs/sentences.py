@@ -109,13 +109,13 @@ def _condition(process: Snapshot | Worker, thread: Thread | None) -> str:
         return "has exited"
     if process.state == "stopped":
         return f"{{is}} stopped by a signal or a debugger{at}"
+    if process.state in ("working", "advancing"):
+        return f"{{is}} still running{at}"
     if thread is None:
         return "{is} not running Python code, as when a thread holds the GIL"
     if thread.holds_gil:
         holder = "" if thread is process.threads[0] else f" in the thread {thread.name}"
         return f"{{is}} holding the GIL{holder}{at}"
-    if process.state == "working":
-        return f"{{is}} still running{at}"
     callee = f", in {thread.callee}" if thread.callee else ""
     return f"{{is}} {thread.doing}{at}" if thread.doing else f"{{is}} stuck{at}{callee}"
 

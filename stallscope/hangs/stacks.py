@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 import stallscope
-from stallscope.schema.hangs import Activity, Thread
+from stallscope.schema.hangs import Activity, Snapshot, Thread
 from stallscope.schema.lines import Place
 from stallscope.schema.stacks import LIBRARY, USER
 from stallscope.store.stacks.frames import Frame, origin_of, own_part
@@ -54,6 +54,18 @@ def thread_of(name: str, frames: Sequence[Frame], doing: str | None = None, hold
     callee = frames[own[-1] + 1].name if own and own[-1] + 1 < len(frames) else None
     where = places[own[-1]] if own else None
     return Thread(name=name, frames=places, where=where, callee=callee, doing=doing, holds_gil=holds_gil)
+
+
+def as_text(snapshot: Snapshot) -> str:
+    """The stacks of a rank and its workers, as Python prints a traceback."""
+    threads = [(f"Thread {each.name}", each) for each in snapshot.threads]
+    threads += [(f"Loader worker {each.number}", each.threads[0]) for each in snapshot.workers if each.threads]
+    return "".join(
+        f"{title}:\n"
+        + "".join(f'  File "{each.file}", line {each.line}, in {each.function}\n' for each in thread.frames)
+        for title, thread in threads
+        if thread.frames
+    )
 
 
 def waits_for_peers(frames: Sequence[Frame]) -> bool:

@@ -71,7 +71,9 @@ def front(snapshot: Snapshot) -> list[Operation]:
     pending = snapshot.collectives.pending if snapshot.state == "waiting" else []
     if not pending or not pending[0].is_p2p:
         return pending[:1]
-    return [each for each in pending if each.is_p2p and (each.group, each.number) == (pending[0].group, pending[0].number)]
+    return [
+        each for each in pending if each.is_p2p and (each.group, each.number) == (pending[0].group, pending[0].number)
+    ]
 
 
 def _nodes(snapshots: Snapshots, world_size: int) -> list[Node]:

@@ -1,13 +1,10 @@
 """What the node actor and the launcher's processes tell each other."""
 
-import signal
 from dataclasses import dataclass
 
 from stallscope.schema.records import RankSpec
 
 from .files.scope import Scope
-
-STACK_SIGNAL = signal.SIGRTMIN + 5  # training scripts use SIGUSR1 and SIGUSR2 for themselves
 
 
 @dataclass(frozen=True)
@@ -28,5 +25,4 @@ class RankStart:
     workdir: str
     denied: Scope | None  # the guarded files, where no overlay covers them
     log: str
-    stacks: str
     fresh: bool

@@ -1,6 +1,5 @@
 """Turning a forked child into a rank that its script cannot tell from a new process."""
 
-import faulthandler
 import functools
 import gc
 import os
@@ -12,7 +11,7 @@ from stallscope.tracer.process.rank import run_rank
 from stallscope.tracer.process.spawned.lineage import preparations
 
 from .files import shims
-from .messages import STACK_SIGNAL, RankStart
+from .messages import RankStart
 
 
 def become_rank(start: RankStart, born_with: dict[str, str]) -> NoReturn:
@@ -44,7 +43,6 @@ def _thaw(phase: str, info: dict[str, int]) -> None:
 
 
 def _run(start: RankStart) -> NoReturn:
-    faulthandler.register(STACK_SIGNAL, os.open(start.stacks, os.O_WRONLY | os.O_CREAT), all_threads=True)
     os.chdir(start.workdir)
     install = functools.partial(shims.install, start.denied)
     install()

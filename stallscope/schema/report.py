@@ -9,6 +9,7 @@ from . import Settings
 from .advice import Advice, Edit, GainBasis
 from .facts import Machine
 from .gpu_report import GpuSummary
+from .hangs import Hang
 from .lines import ComputeSplit, FoldedStack, Line, Place, SlowerLine
 from .records import Effect, Failure
 from .studies import Basis, Interval, Studies
@@ -169,6 +170,7 @@ class Measurements(Pace, kw_only=True):
     startup_lines: list[Line] = []
     stacks: list[FoldedStack] = []
     compute_ms: ComputeSplit | None = None
+    hang: Hang | None = None  # the latest
     wall_s: WallTime | None = None
 
     @property

@@ -10,7 +10,18 @@ from benchmarks.synthetic import Job, write_run
 from stallscope.cli.app import app
 from stallscope.store.layout import RunFolder
 
-SHARED = {"--set", "--timeout", "--out", "--dry-run", "--resume", "--fresh", "--profile", "--address", "--cluster"}
+SHARED = {
+    "--hang-after",
+    "--set",
+    "--timeout",
+    "--out",
+    "--dry-run",
+    "--resume",
+    "--fresh",
+    "--profile",
+    "--address",
+    "--cluster",
+}
 OF_A_SCRIPT = {"-m", "--nodes", "--ranks-per-node", "--steps", "--warmup", "--repeats", "--data"}
 COMMANDS = typer.main.get_command(app).commands
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stallscope.hangs.deadline import PATIENT_S
-from stallscope.hangs.diagnosis import hang_if_overdue
+from stallscope.hangs.diagnosis import announcement, hang_if_overdue
 from stallscope.hangs.monitor import Monitor
 from stallscope.schema.hangs import Hang
 from stallscope.store.hangs import HangFiles, read_hang, write_hang, write_snapshots
@@ -61,7 +61,7 @@ class Judge:
         elif suspicious and not self._declared and roll.leads(min(snapshots), monitor.world_size, now):
             everyone = roll.gather(snapshots, monitor.world_size, now)
             if everyone and (hang := hang_if_overdue(everyone, monitor.world_size)):
-                self._say(f"the job has made no progress for {hang.duration_s or 0:.0f} s. {hang.summary}")
+                self._say(announcement(hang))
                 self._declared = _Declared(len(records), hang, now - (hang.duration_s or 0), now)
                 self._follow(self._declared)
                 write_snapshots(trial, len(records), everyone.values())

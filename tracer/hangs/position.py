@@ -29,7 +29,7 @@ class Position:
         session, timeline = self._session, self._session.timeline
         totals = timeline.totals
         progress = [session.steps_done, *(totals[phase] for phase in _PROGRESS)]
-        sources = [source for source in session.sources if source.trains]
+        sources = [source for source in session.validation.sources if source.trains]
         number, pid = _awaited_worker(frames)
         seen = progress, answer["threads"][0]["frames"]
         still, self._last_seen = seen == self._last_seen, seen
@@ -45,7 +45,7 @@ class Position:
             waits_for_gpu=getattr(timeline.device, "in_call", False),
             awaited_worker=pid,
             awaited_worker_number=number,
-            awaited_peer=getattr(session, "awaited", None),
+            awaited_peer=session.awaited,
             groups=_groups() if still else {},
         )
         return self._recorded() if still and answer["rank"]["groups"] else []

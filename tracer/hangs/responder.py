@@ -97,7 +97,9 @@ def _answer(main: int, complete: Complete) -> bytes:
     del frames[threading.get_ident()]  # this frame, which would keep the others alive in a cycle
     known = {thread.ident: thread for thread in threading.enumerate()}
     idents = sorted(frames, key=lambda ident: ident != main)
-    answer = Answer(threads=[_thread_of(frames[each], known.get(each)) for each in idents], responder=_thread.get_native_id())
+    answer = Answer(
+        threads=[_thread_of(frames[each], known.get(each)) for each in idents], responder=_thread.get_native_id()
+    )
     dumps = complete(answer, [frames[each] for each in idents])
     return b"\t".join([json.dumps(answer).encode(), *dumps]) + b"\n"
 

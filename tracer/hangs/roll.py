@@ -31,7 +31,13 @@ class Roll:
         self._unfinished: int | None = None  # a rank that was not yet overdue at the last reading
 
     def publish(self, snapshot: Snapshot, now: float) -> None:
-        gist = snapshot.state, snapshot.stalled, snapshot.overdue, snapshot.collectives.pending[:1], snapshot.connections
+        gist = (
+            snapshot.state,
+            snapshot.stalled,
+            snapshot.overdue,
+            snapshot.collectives.pending[:1],
+            snapshot.connections,
+        )
         known, written_at = self._published.get(snapshot.rank, (None, 0.0))
         if gist != known or now - written_at >= _RENEW_EVERY_S:
             with replacing(self.files.stall(snapshot.rank)) as draft:

@@ -31,7 +31,9 @@ class Fetches:
         loaders = self._session.record["loaders"]
         loaders.append(facts)
         facts["trains"] = False
-        return Source(len(loaders) - 1, facts)
+        source = Source(len(loaders) - 1, facts)
+        self._session.validation.sources.append(source)
+        return source
 
     def begin(self, source: Source, *, opening: bool = False) -> Token | None:
         session, timeline = self._session, self._timeline
@@ -90,6 +92,8 @@ def _account(source: Source, batch: Any, start: int, wait: int, stall: Stall, si
         sampler_cpu = min(source.sampler_cpu_ns, wait)
         most_blocked = blocked + storage * bool(source.facts["num_workers"])  # without workers, reads are the fetch's
         sampler_blocked = max(0, min(source.sampler_ns - sampler_cpu - runq, most_blocked))
+    source.taken += _is_batch(batch)
+    source.exhausted = batch is RAISED
     source.made_by, source.fresh, source.sampler_ns, source.sampler_cpu_ns = None, batch is OPENED, 0, 0
     if made_by is None:
         worker = NO_BATCH if source.facts["num_workers"] and not _is_batch(batch) else OWN_PROCESS

@@ -10,6 +10,7 @@ from torch.utils.data._utils import fetch, pin_memory  # private: a batch is mad
 
 from stallscope.schema.observed import WorkerFacts
 
+from ..hangs.responder import WorkerResponder
 from ..recording.counters import OtherThreads, ThreadCounters
 from ..recording.sites import is_users, site_in
 from ..recording.timeline import Stall
@@ -42,8 +43,10 @@ class WorkerStart:
 
     def __init__(self, own: Callable[[int], None] | None) -> None:
         self._own, self._sampling = own, WorkerSampling()
+        self._responder = WorkerResponder()
 
     def __call__(self, worker: int) -> None:
+        self._responder.start(worker)
         if self._own is not None:
             self._own(worker)
         with suppress(Exception):  # the rank sees batches without stamps, and charges its waits to no cause

@@ -13,7 +13,9 @@ from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT, Settings
 from stallscope.schema.records import RankRecord, RankSpec, RunRecord
 from stallscope.store.layout import RunFolder
+from stallscope.units import parse_deadline
 
+from ..hangs.watchdog import EXIT_CODE, Watchdog
 from . import ending, job
 from .attempts import CONFIG, Claim
 from .keeper import Keeper
@@ -30,6 +32,7 @@ def trace(arguments: list[str]) -> int:
         verbose.enable()
     chosen = settings.parse_assignments(options.set)
     _check(options, chosen)
+    hang_after_s = _hang_after_s(options.hang_after)
     args, variables = settings.script_args(options.args, chosen), settings.environment(chosen)
     secrets = sorted(find_secrets(variables, args) | find_secrets({}, options.args))
     redactor = Redactor(secrets + sorted(find_secrets(os.environ, [])))
@@ -62,7 +65,8 @@ def trace(arguments: list[str]) -> int:
         real_job=True,
         attempt=claim.number,
     )
-    code = supervise(lambda: run_rank(spec), spool, Keeper(claim, spool, extra, redactor))
+    watchdog = Watchdog(spool, lambda: claim.trial, redactor, hang_after_s, options.exit_on_hang)
+    code = supervise(lambda: run_rank(spec), spool, Keeper(claim, spool, extra, redactor), watchdog)
     if code < 0:  # the launcher sees the signal that ended the rank
         ending.leave(code)
     return code
@@ -93,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="also record a few steps with torch.profiler (default: on a GPU, with --steps)",
     )
+    add("--hang-after", metavar="DURATION", help="no progress for this long is a hang (default: learned from the job)")
+    add("--exit-on-hang", action="store_true", help=f"end a job that hangs, with code {EXIT_CODE} (default: report it)")
     add("--verbose", action="store_true", help="show tracebacks of errors and of probes that fail")
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     add("script", metavar="SCRIPT")
@@ -120,6 +126,13 @@ def _check(options: argparse.Namespace, chosen: Settings) -> None:
     for path in options.data:
         if not path.exists():
             raise InputError(f"--data {path} does not exist. Give the data set's folder or file.")
+
+
+def _hang_after_s(text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_deadline(text)
+    except InputError as error:
+        raise InputError(f"--hang-after: {error}.") from None
 
 
 def _take(claim: Claim) -> None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from stallscope.schema.records import RankSpec
 
+from ..hangs.responder import respond_for_rank
 from ..sampling.subjects import sample_rank
 from . import agreement, ending, leftovers, lifecycle, script
 from .spawned.lineage import Lineage
@@ -29,6 +30,7 @@ def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
     agreement.install(session)
     lifecycle.attach(session)
     sample_rank(session)
+    respond_for_rank(session)
     error: BaseException | None = None
     try:
         program()

@@ -13,11 +13,12 @@ from typing import NoReturn
 from stallscope.host import reap
 from stallscope.store.spool_records import read_records
 
+from ..hangs.watchdog import EXIT_CODE, Watchdog
 from .keeper import Ending, Keeper
 from .signals import Relay
 
 
-def supervise(program: Callable[[], NoReturn], spool: Path, keeper: Keeper) -> int:
+def supervise(program: Callable[[], NoReturn], spool: Path, keeper: Keeper, watchdog: Watchdog) -> int:
     """Run `program` in a child, have its trace stored, and return its exit code: -N after signal N.
 
     The child leaves through this function too, by SystemExit or KeyboardInterrupt, so that its interpreter is
@@ -32,9 +33,14 @@ def supervise(program: Callable[[], NoReturn], spool: Path, keeper: Keeper) -> i
         program()
     relay.start_witness()
     keeper.start(pid)
+    watchdog.start(pid)
     code = relay.wait_for(pid)
     ended_at = time.time_ns()
-    if (records := read_records(spool)) and all(record["state"] == "stopped" for record in records):
+    watchdog.stop(ended_well=not code and not relay.signalled)
+    if watchdog.ended_rank:
+        code = EXIT_CODE
+        reap.kill_descendants(inherited | _detached())  # its loader workers may be stuck too
+    elif (records := read_records(spool)) and all(record["state"] == "stopped" for record in records):
         code = max(code, 0)  # we stopped it: gloo can abort or hang in a teardown right after a step
         reap.kill_descendants(inherited | _detached())  # the script had no chance to end its helpers
     keeper.finish(Ending(code, ended_at, relay.signalled, relay.terminated_at_ns))

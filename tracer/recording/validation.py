@@ -21,6 +21,8 @@ class Source:
     trains: bool = False
     validates: bool = False
     fresh: bool = True  # no batch yet in this epoch
+    taken: int = 0  # batches
+    exhausted: bool = False  # its last fetch gave no batch
     # Of the wait that is under way:
     made_by: dict[str, int] | None = None  # a worker's account of the batch, by column
     sampler_ns: int = 0
@@ -35,6 +37,7 @@ class Source:
 class Validation:
     def __init__(self, timeline: Timeline) -> None:
         self.when_set_aside: list[Callable[[tuple[int, int]], None]] = []  # given a pass's start and end
+        self.sources: list[Source] = []
         self._timeline = timeline
         self._start: Snapshot | None = None  # where a validation pass would have begun
         self._end: Snapshot | None = None  # after the latest forward pass without training
@@ -44,6 +47,11 @@ class Validation:
         self._unproven: list[Source] = []
         self._continuing: Source | None = None
         self._awaiting_backward = False
+
+    @property
+    def under_way(self) -> bool:
+        """Whether the script may be validating: it has run a model without training since its last training pass."""
+        return self._end is not None or self._continuing is not None
 
     def fetching(self, source: Source, *, opening: bool) -> None:
         """Called right after the switch to DATA."""

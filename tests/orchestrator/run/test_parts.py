@@ -12,7 +12,7 @@ from stallscope.orchestrator.sweep.plan import make_plan
 from tests.support.sandbox import STALLSCOPE
 
 HEAD, SMALL, BIG = (ClusterNode(name, name, name, 8, gpus) for name, gpus in (("head", 0), ("small", 2), ("big", 8)))
-END = failures.RankEnd(0, "a", 1, 0, 3, None, "", "", 0, False)
+END = failures.RankEnd(0, "a", 1, 0, 3, None, "", 0, False)
 
 
 def plan(**settings):
@@ -49,12 +49,6 @@ def test_a_worker_that_the_kernel_killed_is_host_memory_only_with_the_kernels_wo
     end = replace(END, error="RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ")
     assert failures.first_failure([end])["kind"] == "crash"
     assert failures.first_failure([replace(end, oom_kills=1)])["kind"] == "host_oom"
-
-
-def test_a_hang_of_all_ranks_names_none():
-    stack = 'Current thread 0x1 (most recent call first):\n  File "/lib/torch/distributed/c10d.py", line 1 in barrier'
-    ends = [replace(END, rank=rank, code=None, stack=stack) for rank in range(2)]
-    assert failures.hang(ends, 5)["rank"] is None
 
 
 def stallscope(folder, *words):

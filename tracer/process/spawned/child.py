@@ -12,6 +12,7 @@ from typing import Any
 from stallscope.schema.spool import trace_path
 
 from ... import place
+from ...hangs.responder import respond_for_rank
 from ...overrides.process import prepare
 from ...recording import session as sessions
 from ...recording import stopping
@@ -83,6 +84,7 @@ class Child:
         )
         self._is_rank, session.unmeasured_step = True, None
         sample_rank(session)
+        respond_for_rank(session)
         self._place(place.Place(rank, world_size, rank % local_ranks, local_ranks, -(-world_size // local_ranks)))
         if copies > 1 and not rank % local_ranks:
             session.recorder.note("the script starts its own ranks, so only one copy of it went on to train on a node")
