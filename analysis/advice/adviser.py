@@ -6,28 +6,25 @@ from typing import NamedTuple
 
 from stallscope.schema import Settings, Value
 from stallscope.schema.advice import Edit
-from stallscope.schema.causes import parts_of
 from stallscope.schema.report import ConfigReport, Finding, TrialReport
 
 from ..attribution.budget import Budget
 from ..comparison.repeats import Repeats
 from ..data.trial import Run, StoredTrial
-from ..findings import KINDS, by_weight
-from ..predict.model import StepModel
-from ..predict.scenario import Scenario
+from ..findings import by_weight
 from ..predict.sharded import model_of
 from . import words
-from .choice import Choice, choose, likely_gain_ms, unchecked
+from .bounds import ALIKE, is_timed, max_gain_ms, state_the_bound
+from .choice import Choice, choose, unchecked
 from .conflicts import reconcile
 from .edits import Script
-from .opening import NOISE, opening
+from .opening import opening
 from .sweep import Sweep
 
 _MOST_MODELS = 100
 _RANK_STEPS = 64  # of one replay
 _ALL_RANK_STEPS = 1600  # over all configs
 _MOST_STEPS = 20_000  # of a long trial, that a model is made from
-_ALIKE = 0.25  # a repeat whose stake differs by less needs no replay of its own
 _TOO_MANY = f"Gains are predicted for the first {_MOST_MODELS} configs. For another: stallscope predict --config ID."
 
 
@@ -50,11 +47,11 @@ class Adviser:
         findings, config = entry.findings, entry.config
         # An imported trace gives a bound on the gain, and no estimate.
         usable = budget is not None and trial.usable and trial.run["source"] != "import"
-        open_ones = [each for each in findings if usable and (_is_timed(each) or each.settings)]
+        open_ones = [each for each in findings if usable and (is_timed(each) or each.settings)]
         if budget and not all(self._is_known(config, each) for each in open_ones) and self._may_model(config):
             model = model_of(trial, budget.window(_MOST_STEPS), self._rank_steps)
             for each, choice in zip(findings, choose(model, findings), strict=True):
-                self._known[config, each.kind] = _Known(each.at_stake_ms, _max_gain_ms(model, budget, each), choice)
+                self._known[config, each.kind] = _Known(each.at_stake_ms, max_gain_ms(model, budget, each), choice)
         for finding in findings:
             known = self._known.get((config, finding.kind)) if finding in open_ones else None
             _apply(finding, known or _Known(None, None, unchecked(finding, trial)))
@@ -92,7 +89,7 @@ class Adviser:
     def _is_known(self, config: str, finding: Finding) -> bool:
         if (known := self._known.get((config, finding.kind))) is None:
             return False
-        return abs((finding.at_stake_ms or 0) - (known.stake_ms or 0)) <= _ALIKE * (known.stake_ms or 0)
+        return abs((finding.at_stake_ms or 0) - (known.stake_ms or 0)) <= ALIKE * (known.stake_ms or 0)
 
     def _may_model(self, config: str) -> bool:
         if config in self._modelled:
@@ -106,30 +103,11 @@ class Adviser:
         return False
 
 
-def _is_timed(finding: Finding) -> bool:
-    return bool(finding.at_stake_ms) and finding.cause != "unexplained" and finding.kind != NOISE
-
-
 def _apply(finding: Finding, known: _Known) -> None:
     """`known` may be another repeat's, whose gains grow with the stake."""
     scale, choice = (finding.at_stake_ms or 0) / known.stake_ms if known.stake_ms else 0, known.choice
     finding.settings, finding.rejected = dict(choice.settings), [choice.rejected] if choice.rejected else []
-    if known.max_gain_ms is not None:
-        finding.max_gain_ms = finding.predicted_gain_ms = scale * known.max_gain_ms
-        finding.gain_basis = "upper bound"
+    finding.max_gain_ms = known.max_gain_ms and scale * known.max_gain_ms
+    state_the_bound(finding)
     if choice.gain_ms is not None:
         finding.predicted_gain_ms, finding.gain_basis = scale * choice.gain_ms, "predicted"
-
-
-def _max_gain_ms(model: StepModel, budget: Budget, finding: Finding) -> float | None:
-    """Per step. `budget` is the whole trial's, of which the model may have only a window."""
-    if not _is_timed(finding) or model.doubt:
-        return None
-    if finding.cause is None:  # its stake lies outside the step, as validation does
-        return finding.at_stake_ms
-    parts = KINDS[finding.kind].parts or parts_of(finding.cause)
-    whole_ms, modelled_ms = budget.part_ms(*parts), model.recording.budget.part_ms(*parts)
-    if abs(modelled_ms - whole_ms) > _ALIKE * whole_ms:
-        return None
-    share = min(whole_ms, finding.at_stake_ms or 0) / max(modelled_ms, 1e-9)
-    return share * max(0.0, likely_gain_ms(model, Scenario(without=frozenset(parts))))

@@ -6,6 +6,7 @@ from stallscope.schema import Settings
 from stallscope.schema.report import Finding
 
 from ..data.trial import StoredTrial
+from .bounds import state_the_bound
 from .in_force import PERSISTENT, PREFETCH, WORKERS, in_force
 
 # Findings that advise using less memory, and the settings that must then not be raised.
@@ -37,8 +38,8 @@ def disagree(first: Settings, second: Settings) -> bool:
 
 def withdraw(finding: Finding, reason: str | None = None) -> None:
     """Takes a finding's settings away. The gain that is left to state is the upper bound."""
-    finding.settings, finding.predicted_gain_ms = {}, finding.max_gain_ms
-    finding.gain_basis = None if finding.max_gain_ms is None else "upper bound"
+    finding.settings = {}
+    state_the_bound(finding)
     finding.rejected = [*finding.rejected, reason] if reason else finding.rejected
 
 

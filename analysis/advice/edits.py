@@ -62,7 +62,7 @@ _IN_WORDS = {
     "memory.non_blocking": "Pass non_blocking={value} where batches are copied to the GPU, in .to() or .cuda().",
     "network.compression": "Once the model is wrapped in DDP, call its register_comm_hook(None, {value}_compress_hook)."
     " The hook is in torch.distributed.algorithms.ddp_comm_hooks.default_hooks.",
-    "cpu.affinity": "Start the job without pinning it to fewer cores (taskset, numactl, a scheduler's binding).",
+    "cpu.affinity": "In the job's launch, remove any taskset or numactl, and give srun --cpu-bind=none.",
     "storage.cache": "Read the data set's files once on each node before training, if they fit in its memory.",
     "compute.autocast": 'Call the model inside `with torch.autocast("{device}", dtype=torch.bfloat16):`, '
     "and call .float() on its output before the loss.",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from stallscope.schema import Settings
+from stallscope.schema.causes import INPUT_PARTS
 from stallscope.schema.report import Finding
 
 from ..findings import KINDS
@@ -42,7 +43,7 @@ def worker_options(model: StepModel, finding: Finding) -> Iterator[Settings]:
 def _more(model: StepModel) -> set[int]:
     """Around the number that keeps up with the rest of the step, and the number of cores."""
     recording = model.recording
-    waiting_ms = recording.budget.part_ms(*_HIDDEN_BY_WORKERS, "loader_storage", "loader_runq", "batch_transfer")
+    waiting_ms = recording.budget.part_ms(*INPUT_PARTS)
     needed = recording.mean(*_FETCH) / max(model.recorded_ms - waiting_ms, 0.05 * model.recorded_ms)
     cores = max(1, usable_cores(recording.trial) // ranks_per_node(recording.trial))
     counts = {math.ceil(needed), math.ceil(needed) + 1, math.ceil(1.5 * needed) + 1}

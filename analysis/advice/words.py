@@ -10,7 +10,7 @@ from ..data.trial import StoredTrial
 from .in_force import PERSISTENT, WORKERS, data_loaders, in_force
 
 _CHANGES = {
-    "random stream": "This shifts the random stream: a seeded run draws other samples of the same augmentations.",
+    "random stream": "This shifts the random stream, so a seeded run will not repeat its earlier numbers.",
     "mathematics": "This changes the training's mathematics. Check that the model still converges.",
 }
 _ALONG_WITH = {
@@ -53,6 +53,8 @@ def named(settings: Settings, trial: StoredTrial) -> str:
     """As the subject of a sentence."""
     if WORKERS in settings:
         return "More workers" if int(settings[WORKERS] or 0) > int(in_force(trial, WORKERS) or 0) else "Fewer workers"
+    if PERSISTENT in settings:
+        return "Persistent workers"
     return "Sending gradients in 16 bits" if "network.compression" in settings else wording.assignments(settings)
 
 

@@ -66,23 +66,24 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         "node_busy_cores": evidence.nodes.per_second("cpu_busy_s").get((cores.host, "")),
     }
     demand = f"{wording.counted(cores.ranks, 'rank')} with {wording.counted(cores.threads, 'thread')}"
-    demand += f" and {'a thread that makes batches' if loading_thread else wording.counted(workers, 'worker')} each"
+    demand += " and a thread that makes batches" * loading_thread
+    demand += f" and {wording.counted(workers, 'worker')}" * bool(workers) + " each" * (cores.ranks > 1)
     supply = f"a quota of {cores.quota:g} cores" if cores.usable < allowed else wording.counted(allowed, "core")
-    summary = f"{demand} on {supply}."
+    summary = f"Threads queue for a core: the node runs {demand} on {supply}."
     if cores.threads > 1 and cores.ranks * cores.threads > cores.usable:
         threads = max(1, int(cores.usable // cores.ranks))
-        advice = f"Set OMP_NUM_THREADS={threads}, or call torch.set_num_threads({threads})."
+        advice = f"Let each rank compute with {wording.counted(threads, 'thread')}, so that all fit on the cores."
         return finding("too_many_threads", summary, advice, {"cpu.threads": threads}, **facts)
     pools = next((each["pools"] for each in evidence.observed.values() if "pools" in each), None)
     if pools and cores.threads < pools["threads"] and cores.ranks * pools["threads"] > cores.usable:
         summary = f"{wording.counted(cores.ranks, 'rank')} with {pools['threads']} threads of {pool_names(pools)} each"
         limit = max(1, int(cores.usable // cores.ranks))
         advice, settings = limiting_advice(pools, limit, "at the start of the script", evidence.observed)
-        return finding("too_many_threads", f"{summary} on {supply}.", advice, settings, **facts)
+        return finding("too_many_threads", f"The node runs {summary} on {supply}.", advice, settings, **facts)
     if cores.usable < min(allowed, wanted):
         return finding("cpu_quota", summary, "Raise the container's or the scheduler's CPU limit.", **facts)
     if allowed < min(wanted, facts["logical_cores"] or 0):
-        summary = f"{demand}, allowed on core {facts['affinity']} alone of {facts['logical_cores']}."
+        summary = f"The job has {demand}, but may use core {facts['affinity']} alone of {facts['logical_cores']}."
         advice = (
             "Ask the scheduler for more CPUs per task, or remove the pinning (taskset, OMP_PROC_BIND, KMP_AFFINITY)."
         )
@@ -94,5 +95,6 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
             return finding("too_few_cores", summary, advice, {"loader.num_workers": spare}, **facts)
         advice = f"Run fewer {'ranks' if cores.ranks > 1 else 'threads'} on this node, or use one with more cores."
         return finding("too_few_cores", summary, advice, **facts)
-    summary = f"{demand} fit on {supply}, yet wait for one: other processes, or the backend's own threads, use them."
+    summary = f"Threads queue for a core, although there is room for {demand} on {supply}. "
+    summary += "So other processes use the cores, or the backend's own threads do."
     return finding("busy_neighbours", summary, "Look at what else runs on the node, or leave a core free.", **facts)

@@ -104,7 +104,8 @@ def _preprocessing(evidence: TimedEvidence) -> Finding:
     on_gpu = any(record.get("timeline") == "device" for record in evidence.trial.ranks.values())
     room = int(cores.usable / cores.ranks) - (0 if on_gpu else 1) if cores else 0
     wanted = min(math.ceil(cpu_ms / rest_ms), room)
-    summary = f"A step's batches take {wording.ms(cpu_ms)} of CPU time, with {wording.counted(workers, 'worker')}."
+    maker = wording.counted(workers, "loader worker") if workers else "the training process itself"
+    summary = f"Making a step's batches takes {wording.ms(cpu_ms)} of CPU time, in {maker}."
     line = evidence.largest_line("preprocess", "decode_runq")
     summary += most_of_it(line, budget.part_ms("preprocess", "decode_runq"))
     advice = "Make the work cheaper, or do it once, ahead of training."
@@ -133,7 +134,7 @@ def _restarts(evidence: TimedEvidence) -> Finding:
         (loader for _, loader in evidence.trial.training_loaders()), key=lambda x: x.get("epochs", 0), default=Loader()
     )
     epochs, method = loader.get("epochs"), loader.get("start_method")
-    summary = f"Workers were started ({method}) or reset for each of {epochs} epochs."
+    summary = f"Each of the {epochs} epochs began by waiting for the loader's workers to start ({method}) or reset."
     if not loader:
         summary = "A loader that the steps do not train on starts its workers during them."
     facts = {"epochs": epochs, "start_method": method, "batches_per_epoch": loader.get("batches_per_epoch")}
@@ -149,10 +150,11 @@ def _restarts(evidence: TimedEvidence) -> Finding:
 
 def _transfer(evidence: TimedEvidence) -> Finding:
     moved = float(_per_step(evidence, "batch_bytes").max())
+    pins = any(loader.get("pin_memory") for _, loader in evidence.trial.training_loaders())
     return finding(
         "batch_transfer",
-        f"Batches are ready, but receiving and pinning their {wording.size(moved)} a step takes time.",
-        "Return a few large tensors in their smallest type, such as uint8. Measure with and without pinning.",
+        f"Batches are ready, but receiving {'and pinning ' * pins}their {wording.size(moved)} a step takes time.",
+        "Return a few large tensors in their smallest type, such as uint8." + " Measure without pinning too." * pins,
         batch_bytes_per_step=moved,
     )
 
@@ -176,7 +178,8 @@ def _other_wait(evidence: TimedEvidence) -> Finding:
         )
     return finding(
         "input_wait",
-        "Making a batch blocks with no read from a disk: a remote store, a lock or a sleep.",
+        f"Making a step's batches waits {wording.ms(blocked_ms)} for something other than a local disk or a core, "
+        "such as a remote store, a lock or a sleep.",
         "A copy of the data on the node would end the wait, if that is for a remote store.",
         {"loader.num_workers": max(2, 2 * workers)},
         blocked_ms_per_step=blocked_ms,

@@ -7,18 +7,19 @@ import argparse
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.data.trial import Run, load_run
 from stallscope.analysis.report.build import report_on
 from stallscope.analysis.wording import assignments
 from stallscope.orchestrator.run.driver import Driver
 from stallscope.orchestrator.sweep.plan import make_plan
 from stallscope.schema import Settings
-from stallscope.schema.report import Report
+from stallscope.schema.advice import Advice
 
 from .jobs import JOBS, Job
 
@@ -31,8 +32,8 @@ def slug(text: str) -> str:
     return re.sub(r"\W+", "-", text)
 
 
-def measured(driver: Driver | None, job: Job, changes: list[Settings], repeats: int, out: Path) -> Report | None:
-    """The report on these configs, whose trials take turns. Without a driver, only a finished run is read."""
+def measured(driver: Driver | None, job: Job, changes: list[Settings], repeats: int, out: Path) -> Run | None:
+    """A run of these configs, whose trials take turns. Without a driver, only a finished run is read."""
     configs = [{"ranks_per_node": job.ranks, **job.settings, **change} for change in changes]
     steps = max(job.steps, *(_STEPS_PER_WORKER * int(each.get("loader.num_workers") or 0) for each in configs))
     plan = make_plan(SCRIPT, configs, args=job.args.split(), steps=steps, repeats=repeats, workdir=SCRIPT.parent)
@@ -41,35 +42,48 @@ def measured(driver: Driver | None, job: Job, changes: list[Settings], repeats: 
             return None
         if failed := driver.run(plan, out, extend=out.exists()).failed:
             sys.exit(f"{job.name}: {', '.join(failed)} failed. See: stallscope report {out}")
-    return report_on(load_run(out))
+    return load_run(out)
+
+
+def first_advised(run: Run) -> Advice | None:
+    """By a report on the baseline's trials alone, which knows nothing of what the other config measured."""
+    trials = [trial for trial in run.trials if trial.record["config"] == "c00"]
+    (config,) = report_on(
+        replace(run, record=run.record | {"configs": run.record["configs"][:1]}, trials=trials)
+    ).configs
+    return next((each for each in config.advice if each.settings), None)
 
 
 def score(driver: Driver | None, job: Job, folder: Path, repeats: int) -> dict[str, Any]:
+    """A gain that is not stated counts as none."""
     if (source := measured(driver, job, [{}], 1, folder / "source")) is None:
         return {"job": job.name}
-    config = source.configs[0]
-    row = {"job": job.name, "step ms": config.step_ms, "advised": "nothing"}
-    if (advice := next((each for each in config.advice if each.settings), None)) is None:
-        return row
-    row |= {"advised": assignments(advice.settings).replace("loader.", "")}
-    if advice.gain:
-        row |= {"basis": advice.gain.basis, "stated %": 100 * advice.gain.share}
+    if (advice := first_advised(source)) is None:
+        return {"job": job.name, "advised": "nothing"}
+    row: dict[str, Any] = {"job": job.name, "advised": assignments(advice.settings).replace("loader.", "")}
     check = repeats and measured(driver, job, [{}, advice.settings], repeats, folder / slug(row["advised"]))
-    if not check or not (found := check.configs[1].difference) or not found.slowdown_interval:
+    if not check or not (found := report_on(check).configs[1].difference) or not found.slowdown_interval:
         return row
-    low, high = found.slowdown_interval
+    again = first_advised(check)
+    in_turn = again if again and again.settings == advice.settings else advice
+    first, stated = (100 * each.gain.share if each.gain else 0 for each in (advice, in_turn))
+    (low, high), gained = found.slowdown_interval, -100 * found.slowdown
     return row | {
-        "measured %": -100 * found.slowdown,
+        "step ms": found.step_ms.base,
+        "stated %": stated,
+        "measured %": gained,
         "± %": 50 * (high - low),
-        "error %": row.get("stated %", 0) + 100 * found.slowdown,
+        "error %": stated - gained,
+        "first trace's error %": first - gained,
         "slower": low > 0,
     }
 
 
 def summarise(table: pd.DataFrame) -> bool:
     print(table.to_string(index=False, na_rep="", float_format="%.1f"), end="\n\n")
-    run = table.reindex(columns=["error %", "slower"]).dropna()
-    error = run["error %"].abs().median()
+    run = table.reindex(columns=["error %", "first trace's error %", "slower"]).dropna()
+    error, first = run.iloc[:, :2].abs().median()
+    print(f"from the first trace alone, with the machine's drift since then, the median error is {first:.1f}%")
     targets = {
         f"advice was run for {len(run)} of {len(table)} jobs (target {FEWEST_JOBS})": len(run) >= FEWEST_JOBS,
         f"{int(run['slower'].sum())} were slower beyond noise (target 0)": not run["slower"].any(),

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from . import Settings
+from .lines import Place
 
 # Where a gain comes from: another config of the run, a replay with the settings, or one without all that is at stake.
 GainBasis = Literal["measured", "predicted", "upper bound"]
@@ -36,6 +37,7 @@ class Advice(Struct, kw_only=True):
 
     finding: str
     problem: str
+    where: Place | None
     action: str
     settings: Settings
     edits: list[Edit]

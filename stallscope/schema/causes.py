@@ -58,7 +58,7 @@ TABLE = (
     ),
     Cause(
         "input_other",
-        "waiting for data, with no evidence of why",
+        "waiting for the data loader",
         "Waiting for data with no evidence of why: a remote store, a sleep, an imported trace.",
         "#663333",
         (Part("input_other", "batches"), Part("sampler_blocked", "batches")),
