@@ -12,8 +12,9 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ..recording.timeline import FORWARD, HOST, LOSS, OPTIMIZER
+from ..recording.timeline import FORWARD, HOST, INPUT_ELEMENTS, LOSS, OPTIMIZER
 from .guard import Guard
+from .shapes import InputShapes
 from .tensors import leading_size, tensors_in
 
 
@@ -23,6 +24,7 @@ class ForwardProbe:
         self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
         self.input_rows = 0  # of the first training pass since the last backward pass
         self._session, self._timeline = guard.session, guard.session.timeline
+        self._shapes = InputShapes(guard.session.record)
         self._patched: WeakSet[type] = WeakSet([DistributedDataParallel])  # a class holds its script's globals
         self._trained: WeakSet[Module] = WeakSet()
         self._plain_call = Module.__call__
@@ -78,8 +80,10 @@ class ForwardProbe:
             if module.training and not known:
                 self._trained.update(_unwrapped(module))
             session.validation.training()
+            inputs = tensors_in((args[1:], kwargs))
+            self._timeline.totals[INPUT_ELEMENTS] += self._shapes.count(inputs)
             if not self.input_rows and not self._timeline.batches:
-                self.input_rows = leading_size(tensors_in((args[1:], kwargs)))
+                self.input_rows = leading_size(inputs)
             return resumed, None
         session.validation.inferring()
         return resumed, known and not module.training
