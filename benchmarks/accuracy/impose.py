@@ -91,7 +91,7 @@ class Stage:
 @contextmanager
 def staged(case: Case, healthy: Healthy | None) -> Iterator[Stage]:
     data = data_for(case.workload) / case.workload
-    drop_cache(data) if case.disk or case.cold else _read_all(data)
+    drop_cache(data) if case.disk or case.cold else read_all(data)
     cores = sorted(os.sched_getaffinity(0))[: case.ranks]
     with ExitStack() as stack:
         network = Network(case.ranks, link_bits_per_s(case, healthy) if healthy and case.link else None)
@@ -124,7 +124,7 @@ def staged(case: Case, healthy: Healthy | None) -> Iterator[Stage]:
         yield stage
 
 
-def _read_all(data: Path) -> None:
+def read_all(data: Path) -> None:
     for path in data.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:

@@ -112,6 +112,17 @@ class Repeated(torch.nn.Module):
         return self.model(torch.cat([inputs] * self.times)).unflatten(0, (self.times, -1)).mean(0)
 
 
+class OnDevice(torch.nn.Module):
+    """The model, on a device that makes both passes wait for `delay_s` in all."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: torch.Tensor, delay_s: float) -> torch.Tensor:
+        return Delayed.apply(self.model(inputs), time.sleep, delay_s / 3, 2 * delay_s / 3)
+
+
 def connect_to_database(ready_at: float, worker: int) -> None:
     time.sleep(max(0, ready_at - time.monotonic()))
 
@@ -154,11 +165,9 @@ def batches(dataset: Any, batch_size: int, args: argparse.Namespace, habits: Hab
 
 
 def learn(model: Any, batch: Any, step: int, habits: Habits, extra_backward_s: float) -> None:
-    outputs = model(batch[0])
+    outputs = model(batch[0], habits.seconds("slow-device", step)) if "slow-device" in habits else model(batch[0])
     if seconds := habits.seconds("slow-backward", step) + extra_backward_s:
         outputs = Delayed.apply(outputs, hash_for, 0, seconds)
-    if seconds := habits.seconds("slow-device", step):
-        outputs = Delayed.apply(outputs, time.sleep, seconds / 3, 2 * seconds / 3)
     torch.nn.functional.cross_entropy(outputs.flatten(0, -2), batch[1].flatten()).backward()
 
 
@@ -199,6 +208,7 @@ def main() -> None:
     heap = heap_collected_in(habits.seconds("collect"))
     make_dataset, make_model, batch_size = WORKLOADS[args.workload]
     model = Repeated(make_model(), 4) if args.large else make_model()
+    model = OnDevice(model) if "slow-device" in habits else model
     model = model if args.no_sync else DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
     marked: Any = contextlib.nullcontext
