@@ -1,7 +1,9 @@
 """What a machine does to ranks that compute on its CPU: a hypervisor steals time, and a shared core slows down."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,13 +11,24 @@ from ..data.nodes import NodeUse, node_use
 from ..data.trial import StoredTrial
 from .budget import Budget
 from .culprit import hosts_of
-from .persistence import leads_ms
+from .persistence import above_zero, leads_ms
 
 PHASES = ("forward", "backward", "optimizer")
 _MOST_SLOWDOWN = 1  # a core that runs two hyperthreads gives each at least half of its speed
 _ALIKE = 1 / 3  # of the slowdown must show in every phase
+_UNLIKE = 1 / 2  # of the slowdown is more than some phase shows, beyond doubt
 _SPELL_MS = 60_000  # a core that is slow for longer is worth leaving, whatever slows it
 _FEWEST_LATE_STEPS = 10
+_MOST_STEPS = 2 / 3
+_QUICK_QUANTILE = 0.2  # noise only adds time, so a rank's quickest steps show its own pace
+
+
+class View(NamedTuple):
+    """Times to compare ranks on, rank x step, and the tests of whether the machine explains a lead in them."""
+
+    times_ms: np.ndarray
+    explains_lead: Callable[[int, float], bool]
+    explains_steps: Callable[[np.ndarray, np.ndarray], bool]
 
 
 def stolen_shares(nodes: NodeUse) -> dict[str, float]:
@@ -32,8 +45,33 @@ class MachineNoise:
         self._trial, self._budget = trial, budget
         self._on_cpu = all(record.get("timeline") != "device" for record in trial.ranks.values())
 
-    def explains_lead(self, position: int, lead_ms: float) -> bool:
-        """For a rank that led throughout. A short trial can lie wholly within one slow spell of a core."""
+    def quieter_views(self) -> Iterator[View]:
+        """Parts of compute that a core's speed does not reach, in which a small lead shows despite the noise."""
+        recorded = self._budget.recorded
+        if not self._on_cpu:
+            return
+        if (blocked := recorded.get("model_blocked")) is not None and blocked.any():
+            yield View(blocked, lambda _, lead: self._stolen_ms >= lead, lambda _, late: self._stolen_ms >= late.mean())
+        forward, backward = (recorded.get(name, np.zeros(1)) for name in ("forward", "backward"))
+        if forward.all() and backward.all() and self._shares_cores:
+            for one, other in ((backward, forward), (forward, backward)):
+                yield View(one - other * np.median(one / other), self._explains_extra_work, self._explains_extra_turns)
+
+    def _explains_extra_work(self, position: int, lead_ms: float) -> bool:
+        """One rank's long backward pass looks like its peer's long forward pass. Only the true one makes it slower."""
+        quickest = np.quantile(self._budget.own["compute"], _QUICK_QUANTILE, axis=1, keepdims=True)
+        shown_ms = min(self._total_lead[position].mean(), leads_ms(quickest)[position, 0])
+        return bool(2 * shown_ms < lead_ms) or self.explains_lead(position, lead_ms, from_quantile=0)
+
+    def _explains_extra_turns(self, slowest: np.ndarray, late_ms: np.ndarray) -> bool:
+        """A core whose speed changes within a step also slows one pass alone, but not in most steps."""
+        return bool(self._stolen_ms >= late_ms.mean() or (late_ms > 0).mean() < _MOST_STEPS)
+
+    def explains_lead(self, position: int, lead_ms: float, from_quantile: float = 0.5) -> bool:
+        """For a rank that led throughout. A short trial can lie wholly within one slow spell of a core.
+
+        The phases are compared in the steps whose lead is at least that quantile.
+        """
         if not self._on_cpu:
             return False
         if self._stolen_ms >= lead_ms:
@@ -41,9 +79,10 @@ class MachineNoise:
         if self._budget.lengths.sum() > _SPELL_MS or not self._shares_cores:
             return False
         lead = self._total_lead[position]
-        steps = np.flatnonzero(lead >= np.median(lead))
+        steps = np.flatnonzero(lead >= np.quantile(lead, from_quantile))
         ranks = np.full(len(steps), position)
-        return self._slowdown(ranks, steps) <= _MOST_SLOWDOWN and self.all_phases_slower(ranks, steps)
+        total, phases = self._slowdowns(ranks, steps)
+        return bool(np.median(total) <= _MOST_SLOWDOWN and np.median(phases, axis=1).min() >= _ALIKE * np.median(total))
 
     def explains_steps(self, slowest: np.ndarray, late_ms: np.ndarray) -> bool:
         """For the steps in which the slowest rank was late."""
@@ -51,19 +90,26 @@ class MachineNoise:
             return False
         if self._stolen_ms >= late_ms.mean():
             return True
-        steps = np.flatnonzero(late_ms)
-        if not self._shares_cores or self._slowdown(slowest[steps], steps) > _MOST_SLOWDOWN:
+        ranks, steps = slowest[late_ms > 0], np.flatnonzero(late_ms)
+        if not self._shares_cores or np.median(self._slowdowns(ranks, steps)[0]) > _MOST_SLOWDOWN:
             return False
-        return len(steps) < _FEWEST_LATE_STEPS or self.all_phases_slower(slowest[steps], steps)
+        return len(steps) < _FEWEST_LATE_STEPS or not self.some_phase_kept_pace(ranks, steps)
 
-    def all_phases_slower(self, ranks: np.ndarray, steps: np.ndarray) -> bool:
-        """The optimizer does the same work in every step and on every rank, so it shows the speed of the core."""
-        least = _ALIKE * self._slowdown(ranks, steps)
-        phases = [self._budget.recorded.get(name) for name in PHASES]
-        return all(times is not None and _slowdown(times, leads_ms(times), ranks, steps) >= least for times in phases)
+    def some_phase_kept_pace(self, ranks: np.ndarray, steps: np.ndarray) -> bool:
+        """Whether these ranks' lead in these steps is work, beyond doubt. A slow core would have slowed every phase."""
+        total, phases = self._slowdowns(ranks, steps)
+        return bool(above_zero(_UNLIKE * total - phases))
 
-    def _slowdown(self, ranks: np.ndarray, steps: np.ndarray) -> float:
-        return _slowdown(self._budget.own["compute"], self._total_lead, ranks, steps)
+    def _slowdowns(self, ranks: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lead in these cells as a share of the peers' time: of all compute, and a row for each phase."""
+
+        def share(times_ms: np.ndarray) -> np.ndarray:
+            lead = leads_ms(times_ms)[ranks, steps]
+            return lead / np.maximum(times_ms[ranks, steps] - lead, 1e-6)
+
+        recorded = self._budget.recorded
+        phases = [recorded[name] for name in PHASES if name in recorded]
+        return share(np.sum(phases, axis=0)), np.stack([share(times) for times in phases])
 
     @cached_property
     def _total_lead(self) -> np.ndarray:
@@ -86,9 +132,3 @@ class MachineNoise:
         threads = ((each.get("logical_cores") or 0, each.get("physical_cores")) for each in self._trial.machines)
         hyperthreads = any(logical > (physical or logical) for logical, physical in threads)
         return hyperthreads or any(self._nodes.peaks("cpu_steal_s").values())
-
-
-def _slowdown(times_ms: np.ndarray, lead_ms: np.ndarray, ranks: np.ndarray, steps: np.ndarray) -> float:
-    """The median lead in these cells, as a share of the peers' time."""
-    lead = lead_ms[ranks, steps]
-    return float(np.median(lead / np.maximum(times_ms[ranks, steps] - lead, 1e-6)))

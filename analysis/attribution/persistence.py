@@ -19,6 +19,7 @@ _LATE_MARGIN = 1.5
 _MOST_STEPS = 2 / 3
 _FEWEST_RECURRENCES = 3
 _MOSTLY = 0.8
+_MANY_RANKS = 4  # for the median rank not to be the late one
 _DEVIATION_PER_MEDIAN = 1.4826  # of normal noise: the standard deviation over the median absolute value
 
 
@@ -44,7 +45,7 @@ def persistence(times_ms: np.ndarray, least_ms: float = 0) -> Persistence:
     leads = leads_ms(times_ms)
     mean, slowest, largest = leads.mean(axis=1, dtype=float), times_ms.argmax(axis=0), leads.max(axis=0)
     # The largest of n normal values is about sqrt(2 ln n) deviations, which is sqrt(ln n) of a difference's.
-    limit = max(least_ms, _LATE_MARGIN * (1 + math.sqrt(math.log(ranks))) * _noise_ms(times_ms, slowest))
+    limit = max(least_ms, _LATE_MARGIN * (1 + math.sqrt(math.log(ranks))) * _noise_ms(times_ms, slowest, leads))
     late = np.where(largest > limit, largest, 0)
     if chronic := [row for row in above_zero(leads - least_ms) if not _in_bursts(leads[row], limit)]:
         return Persistence("chronic", chronic, mean, late)
@@ -78,6 +79,7 @@ def above_zero(series: np.ndarray) -> list[int]:
     clipped = np.clip(series, *np.quantile(series, (_CLIPPED, 1 - _CLIPPED), axis=1, keepdims=True))
     means = np.stack([block.mean(axis=1, dtype=float) for block in np.array_split(clipped, blocks, axis=1)], axis=1)
     mean, error = means.mean(axis=1), means.std(axis=1, ddof=1) / math.sqrt(blocks)
+    error /= 1 - 2 * _CLIPPED  # clipping makes the spread look smaller, as in Yuen's test
     t = mean / np.maximum(error, 1e-9)
     leading = (int(row) for row in np.argsort(-mean) if t[row] > 0)
     return [row for row in leading if p_value(blocks - 1, t[row]) / 2 < _FALSE_ALARMS / rows]
@@ -89,7 +91,13 @@ def _in_bursts(lead_ms: np.ndarray, limit_ms: float) -> bool:
     return bool(late.mean() < _MOST_STEPS and lead_ms[late].sum() >= _MOSTLY * lead_ms.sum())
 
 
-def _noise_ms(times_ms: np.ndarray, slowest: np.ndarray) -> float:
-    """The standard deviation of a difference between two times, from step to step on a rank that is not the slowest."""
-    changes = np.abs(np.diff(np.where(slowest == 0, times_ms[1], times_ms[0])))
-    return _DEVIATION_PER_MEDIAN * float(np.median(changes)) if len(changes) else math.inf
+def _noise_ms(times_ms: np.ndarray, slowest: np.ndarray, leads: np.ndarray) -> float:
+    """The standard deviation of the difference between two times that have only noise in them.
+
+    Those are the times, one block apart, of a rank that is not the slowest. With enough ranks they are also two ranks'
+    in one step, which leaves out what changes on all ranks together.
+    """
+    peer, lag = np.where(slowest == 0, times_ms[1], times_ms[0]), max(1, len(slowest) // _BLOCKS)
+    over_time = float(np.median(np.abs(peer[lag:] - peer[:-lag]))) if len(peer) > lag else math.inf
+    over_ranks = math.sqrt(2) * float(np.median(np.abs(leads))) if len(times_ms) >= _MANY_RANKS else math.inf
+    return _DEVIATION_PER_MEDIAN * min(over_time, over_ranks)

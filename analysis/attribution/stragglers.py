@@ -4,13 +4,14 @@ Arrays of two dimensions are rank x step, in milliseconds. docs/attribution.md e
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.trial import StoredTrial
 from .budget import Budget
 from .culprit import LEAST_LEAD, NOTABLE_LEAD, Culprit, culprit_among, hosts_of
-from .machine_noise import MachineNoise
+from .machine_noise import MachineNoise, View
 from .persistence import above_zero, leads_ms, persistence
 
 _STEEPEST = 2  # time grows at most with the square of the input, as in attention
@@ -44,6 +45,15 @@ class Lateness:
             return Culprit(int(budget.grid.ranks[slowest]))
         lead_ms = self.own_lead_ms + self.input_lead_ms
         return culprit_among(lead_ms, self.real_ms, budget.grid.ranks.tolist(), hosts_of(trial, budget))
+
+
+class _Beyond(NamedTuple):
+    """What one view shows beyond noise, in its own milliseconds."""
+
+    lead_ms: np.ndarray
+    slow_ms: float
+    turns_ms: float
+    one_off_ms: float
 
 
 def lateness(trial: StoredTrial, budget: Budget) -> Lateness:
@@ -90,30 +100,40 @@ def _among_equals(trial: StoredTrial, budget: Budget, cost: float, times: np.nda
         if larger.pattern == "chronic":
             found.input_lead_ms[larger.positions] = scale * larger.lead_ms[larger.positions]
 
-    seen = persistence(times, least)
-    if seen.pattern == "chronic":
-        slow = [row for row in seen.positions if not machine.explains_lead(row, seen.lead_ms[row])]
-        found.own_lead_ms[slow] = scale * seen.lead_ms[slow]
-        levelled = times - (found.own_lead_ms / scale).astype(np.float32)[:, None]
-        found.slow_ms = scale * float((times.max(axis=0) - levelled.max(axis=0)).mean())
-        times = levelled
-        seen = persistence(times, least)
-
-    left, late = _waited_ms(times), float(seen.late_ms.mean())
-    if late and seen.pattern != "chronic" and not machine.explains_steps(times.argmax(axis=0), seen.late_ms):
-        if seen.pattern == "one_off":
-            found.one_off_ms = scale * late
-        elif seen.pattern == "intermittent":
-            found.slow_ms += scale * late
-            found.own_lead_ms[seen.positions] += scale * late
-        elif 2 * late >= left:  # and not just the tail of the noise
-            found.turns_ms = scale * left
-    if not (found.slow_ms or found.inputs_ms or found.turns_ms or found.one_off_ms) and _work_varies(budget, machine):
+    views = [View(times, machine.explains_lead, machine.explains_steps)]
+    if for_inputs is None and not budget.balance:
+        views += machine.quieter_views()
+    seen = max((_beyond_noise(view, least) for view in views), key=lambda each: sum(each[1:]))
+    found.own_lead_ms, found.slow_ms = scale * seen.lead_ms, scale * seen.slow_ms
+    found.turns_ms, found.one_off_ms = scale * seen.turns_ms, scale * seen.one_off_ms
+    if 2 * (found.real_ms + found.one_off_ms) < cost and _work_varies(budget, machine):
         found.turns_ms = cost
     found.slow_ms = min(found.slow_ms, cost - found.inputs_ms)
     found.turns_ms = min(found.turns_ms, cost - found.inputs_ms - found.slow_ms)
     found.jitter_ms = max(0, cost - found.real_ms - found.one_off_ms)
     return found
+
+
+def _beyond_noise(view: View, least_ms: float) -> _Beyond:
+    times, lead_ms = view.times_ms, np.zeros(len(view.times_ms), np.float32)
+    slow_ms = turns_ms = one_off_ms = 0.0
+    seen = persistence(times, least_ms)
+    if seen.pattern == "chronic":
+        slow = [row for row in seen.positions if not view.explains_lead(row, seen.lead_ms[row])]
+        lead_ms[slow] = seen.lead_ms[slow]
+        times = times - lead_ms[:, None]
+        slow_ms = float((view.times_ms.max(axis=0) - times.max(axis=0)).mean())  # among many ranks, another is last
+        seen = persistence(times, least_ms)
+    left, late = _waited_ms(times), float(seen.late_ms.mean())
+    if late and seen.pattern != "chronic" and not view.explains_steps(times.argmax(axis=0), seen.late_ms):
+        if seen.pattern == "one_off":
+            one_off_ms = late
+        elif seen.pattern == "intermittent":
+            slow_ms += late
+            lead_ms[seen.positions] += late
+        elif 2 * late >= left:  # and not just the tail of the noise
+            turns_ms = left
+    return _Beyond(lead_ms, slow_ms, turns_ms, one_off_ms)
 
 
 def notable_lateness(trial: StoredTrial, budget: Budget) -> Lateness | None:
@@ -160,4 +180,4 @@ def _work_varies(budget: Budget, machine: MachineNoise) -> bool:
     both = forward + backward
     last, largest = both.argmax(axis=0), both.max(axis=0)
     steps = np.flatnonzero(largest >= np.median(largest))
-    return not machine.all_phases_slower(last[steps], steps)
+    return machine.some_phase_kept_pace(last[steps], steps)

@@ -12,6 +12,7 @@ from stallscope.schema.observed import Observed
 from stallscope.schema.report import Finding, Traffic
 
 from ..attribution.budget import Budget
+from ..attribution.culprit import NOBODY, NOTABLE_LEAD
 from ..attribution.lines import LineAnalysis
 from ..attribution.verdict import culprit_of
 from ..data.nodes import NodeUse
@@ -80,8 +81,14 @@ class TimedEvidence(_Readings):
     sampled: LineAnalysis | None = None
 
     def notable(self, kind: str, share: float = _NOTABLE_SHARE) -> bool:
-        """Whether the parts of this kind of finding take at least this share of the step."""
-        return self.budget.part_ms(*KINDS[kind].parts) >= share * self.budget.step_ms > 0
+        """Whether the parts of this kind of finding take at least this share of the step.
+
+        NOTABLE_LEAD is enough where they are one rank's or one host's, which is no part of a healthy job.
+        """
+        parts, step_ms = KINDS[kind].parts, self.budget.step_ms
+        if not (spent_ms := self.budget.part_ms(*parts)) >= min(share, NOTABLE_LEAD) * step_ms > 0:
+            return False
+        return spent_ms >= share * step_ms or culprit_of(self.trial, self.budget, *parts) != NOBODY
 
     def costing(self, found: Finding, *parts: str) -> Finding:
         """Puts the parts of the finding's kind at stake, or else these, and names their rank and their line."""
