@@ -18,7 +18,7 @@ class HostLoad(NamedTuple):
     positions: list[int]  # of its ranks, in the grid
     cores: int
     decode_ms: float
-    sending_ms: float
+    sending_ms: float  # with the ranks' time in receiving
     ranks_ms: float
     confined: bool  # more cores would be there, but for a quota, an affinity or the ranks' own threads
 
@@ -32,6 +32,7 @@ def host_loads(trial: StoredTrial, grid: Grid, own: dict[str, np.ndarray], batch
         grid.total(cells, batches.get(name, 0 * cells)).mean(axis=1) / NS_PER_MS
         for name in ("fetch_cpu_ns", "upkeep_cpu_ns")
     )
+    sending += own["batch_transfer"].mean(axis=1) if "batch_transfer" in own else 0
     on_core = sum((own[part].mean(axis=1) for part in _ON_A_CORE if part in own), np.zeros(len(grid.ranks)))
     records = [trial.ranks.get(rank, {}) for rank in grid.ranks.tolist()]
     whole = {machine["host"]: machine.get("logical_cores") or 0 for machine in trial.machines}

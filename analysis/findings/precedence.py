@@ -20,7 +20,7 @@ def without_explained(findings: list[Finding]) -> list[Finding]:
 def leading(result: Measurements) -> list[Finding]:
     """The findings that the opening of a report states, the most important first."""
     cause, step_ms = result.verdict.cause, result.step_ms or 0
-    timed = [each for each in result.findings if each.at_stake_ms]
+    timed = [each for each in result.findings if each.at_stake_ms and each.kind != "jitter"]
     behind_verdict = [each for each in timed if cause is not None and each.cause == cause][:1]
     apart = [each for each in result.findings if KINDS[each.kind].opens and _matters(each, step_ms)]
     wrong = [each for each in apart if each.kind == "no_gradient_exchange"]  # speed is beside the point then

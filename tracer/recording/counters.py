@@ -101,6 +101,7 @@ class ThreadGroup:
 def native_threads() -> dict[int, str]:
     """The names of the threads that Python did not start, those that used most CPU time first."""
     python = {thread.native_id for thread in threading.enumerate()}
+    python.add(os.getpid())  # after a fork, the main thread's `native_id` is still its parent's
     tasks = [task for task in Path("/proc/self/task").glob("*") if int(task.name) not in python]
     tasks.sort(key=lambda task: -int((read_text(task / "schedstat") or "0").split()[0]))
     return {int(task.name): read_text(task / "comm").strip() for task in tasks}
