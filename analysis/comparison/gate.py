@@ -28,7 +28,7 @@ def gate(found: Difference, limit: float) -> Gate:
         margin, wanted = interval[1] - found.slowdown, found.slowdown if over else limit - found.slowdown
         needed = _repeats_needed(min(found.base.repeats, found.new.repeats), margin, wanted)
     remedy = f"about {needed} repeats of each would settle it" if needed else "it is too close to the limit to settle"
-    return Gate(limit, passed, False, f"{summary}: {remedy}.")
+    return Gate(limit, passed, False, f"{summary}: {remedy}.", needed)
 
 
 def _repeats_needed(repeats: int, margin: float, wanted: float) -> int | None:

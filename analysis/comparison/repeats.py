@@ -26,7 +26,7 @@ class Repeats:
         rows = [{key: getattr(trial, key) for key in PACE} | trial.budget_ms for trial in usable]
         self.frame = pd.DataFrame(rows, [trial.config for trial in usable], [*PACE, *CAUSES], dtype=float)
         self._groups = self.frame.groupby(level=0, sort=False)
-        self.adaptive = False  # the results decided on the number of repeats
+        self.adaptive = any(trial.auto_repeats for trial in usable)  # the results decided on the number of repeats
         self._rounds = pd.Series([trial.repeat for trial in usable])
 
     @cached_property

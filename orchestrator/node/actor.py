@@ -21,9 +21,10 @@ from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 from stallscope.settings.combine import config_changes
 from stallscope.settings.config_file import changed_text
+from stallscope.units import UNLIMITED, parse_size
 
 from ..failures import RankEnd
-from . import environment
+from . import environment, memory_limit
 from .fork_servers import Parent, Parents
 from .freshness import program_files, why_fresh
 from .protection import Protection, Protections
@@ -76,6 +77,7 @@ class Ready:
     file_guard: FileGuard
     why_no_overlay: str | None
     in_a_copy: bool  # of the working folder
+    memory_limited: str | None = None  # how
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Finished:
     ends: list[RankEnd]
     dropped: list[str]  # what the script changed in its own view only
     changed: list[str]  # guarded files that really changed
+    over_memory_limit: bool = False
 
 
 class NodeRunner:
@@ -95,6 +98,7 @@ class NodeRunner:
         self._parents = Parents(self._scratch)
         self._protections = Protections(self._scratch, scratch_parent)
         self._ranks: NodeRanks | None = None
+        self._memory_limit: memory_limit.CgroupLimit | memory_limit.WatchedLimit | None = None
         self._chunks: Iterator[tuple[str, bytes]] = iter(())
 
     def prepare(self, request: Request, node_rank: int) -> Ready:
@@ -119,7 +123,10 @@ class NodeRunner:
         self._ranks = NodeRanks(parent.start_supervisor(), self._scratch / "trial", Redactor(secrets))
         self._ranks.confine(protection.for_next_trial(), protection.watcher, request.run_folder)
         port = self._ranks.listen(address if node_rank == 0 else None)
-        guard = protection.confinement.guard, protection.why_no_overlay, bool(self._ranks.root)
+        if (limit := request.settings.get("memory.limit", UNLIMITED)) != UNLIMITED:
+            self._memory_limit = memory_limit.limit_of(parse_size(limit))
+        limited = self._memory_limit.note if self._memory_limit else None
+        guard = protection.confinement.guard, protection.why_no_overlay, bool(self._ranks.root), limited
         return Ready(socket.gethostname(), (address, port) if port else None, cached, self._fresh, reason, *guard)
 
     def launch(self, master: tuple[str, int]) -> None:
@@ -153,7 +160,9 @@ class NodeRunner:
                 error_file=ranks.file(rank, "json"),
             )
             starts.append(RankStart(rank, spec, env, workdir, denied, str(ranks.file(rank, "log")), self._fresh))
-        ranks.start(starts, request.hang_after_s)
+        pids = ranks.start(starts, request.hang_after_s)
+        if self._memory_limit:
+            self._memory_limit.hold(pids)
 
     def poll(self) -> Status:
         assert self._ranks
@@ -172,7 +181,7 @@ class NodeRunner:
         self._chunks = _chunks(ranks.collect())
         inside = os.path.join(self._request.workdir, "")
         dropped, changed = ([path.removeprefix(inside) for path in each] for each in (ranks.dropped, ranks.changed))
-        return Finished(ends, dropped, changed)
+        return Finished(ends, dropped, changed, self._release_memory())
 
     def files(self) -> list[tuple[str, bytes]]:
         """The next pieces of the finished trial's files, by path. Empty after the last."""
@@ -198,9 +207,15 @@ class NodeRunner:
         copy.write_text(changed_text(original, request.settings), encoding="utf-8")
         return {prefix + os.path.realpath(original): str(copy) for prefix in ("", ranks.root)}
 
+    def _release_memory(self) -> bool:
+        """Whether the ranks went over their limit."""
+        limit, self._memory_limit = self._memory_limit, None
+        return bool(limit and limit.release())
+
     def _discard_trial(self) -> None:
         if self._ranks:
             self._ranks.close()
+        self._release_memory()
         self._ranks, self._chunks = None, iter(())
 
     def _localised(self, request: Request) -> Request:

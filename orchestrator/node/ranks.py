@@ -93,13 +93,15 @@ class NodeRanks:
         self._supervisor.send(address)
         return self._supervisor.recv()
 
-    def start(self, starts: list[RankStart], hang_after_s: float | None) -> None:
+    def start(self, starts: list[RankStart], hang_after_s: float | None) -> list[int]:
+        """Gives the process ids."""
         inquiry.announce(self.spool)
         self._monitor = Monitor(self.spool, hang_after_s, self._redacted)
         self._supervisor.send(starts)
         self._pids = self._supervisor.recv()
         self._sampler = NodeSampler(self._pids)
         self._sampler.start()
+        return list(self._pids.values())
 
     def poll(self) -> Status:
         """Returns as soon as a rank has ended, and otherwise after a while."""

@@ -134,6 +134,9 @@ class RunningTrial:
             record["cached_fraction"] = cached
         given = (key for key in settings if key.startswith(("env.", "args.", "checkout")))
         record["effective"] = {key: Effect(value=settings[key], applied=True, note=None) for key in given}
+        if limit := settings.get("memory.limit"):
+            how = "; ".join(dict.fromkeys(node.memory_limited for node in ready if node.memory_limited))
+            record["effective"]["memory.limit"] = Effect(value=limit, applied=True, note=how or None)
         if state := settings.get("storage.cache"):
             record["effective"]["storage.cache"] = pagecache.effect(str(state), [n.cached_fraction for n in ready])
 
@@ -150,6 +153,9 @@ class RunningTrial:
         cause = self._broken[0] if self._broken else failures.first_failure(ends)
         if changed := [path for node in finished for path in node.changed]:
             cause = file_notes.changed(changed)
+        elif any(node.over_memory_limit for node in finished):
+            limit = self._request.settings["memory.limit"]
+            cause = failures.failure("host_oom", f"a node's ranks and workers needed more than memory.limit, {limit}")
         elif cause:
             unshared = len(finished) > 1 and any(node.dropped for node in finished)
             cause = file_notes.explained(cause, self._record.get("file_guard", "none"), unshared)

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -68,3 +70,24 @@ def test_no_files_means_not_measured(tmp_path):
     assert pagecache.prepare([tmp_path, tmp_path / "missing"], "warm") is None
     assert not pagecache.effect("warm", [None])["applied"]
     assert pagecache.effect("warm", [None, 0.99])["applied"]
+
+
+@pytest.mark.parametrize(("state", "share"), [("cold", 0), ("50%", 0.5), ("warm", 1)])
+def test_the_state_is_measured_where_the_kernel_hides_it(data, state, share):
+    """As from a user who may not write the data, or a root without capabilities."""
+    if os.geteuid():
+        pytest.skip("needs root, to give the files to another user")
+    for file in data.rglob("*.bin"):
+        os.chown(file, 1234, 1234)
+    code = f"from stallscope.host import pagecache; print(pagecache.prepare([{str(data)!r}], {state!r}))"
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", sys.executable, "-c", code]
+    assert float(subprocess.check_output(powerless)) == pytest.approx(share, abs=0.06)
+    assert pagecache.prepare([data], None) == pytest.approx(share, abs=0.03)
+
+
+def test_a_large_data_set_is_listed_only_for_a_cache_setting_and_only_once(data, monkeypatch):
+    listed, files_under = [], pagecache._files_under
+    monkeypatch.setattr(pagecache, "_MEASURED_FILES", 10)
+    monkeypatch.setattr(pagecache, "_files_under", lambda path: (listed.append(f) or f for f in files_under(path)))
+    assert [pagecache.prepare([data], None) for _ in range(2)] == [None, None] and len(listed) == 11
+    assert [pagecache.prepare([data], state) for state in ("warm", "cold")] == [1, 0] and len(listed) == 11 + 40

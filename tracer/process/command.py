@@ -117,7 +117,7 @@ def _check(options: argparse.Namespace, chosen: Settings) -> None:
         raise InputError(f"the script {options.script!r} is not a file. Check the path, or use -m for a module.")
     for key in {"nodes", "ranks_per_node"} & set(chosen):
         raise InputError(f"--set {key} has no effect under trace: the launcher decides it. Give it to torchrun.")
-    for key in (key for key in chosen if key.startswith(("config.", "checkout"))):
+    for key in (key for key in chosen if key.startswith(("config.", "checkout", "memory.limit"))):
         raise InputError(
             f"--set {key} works only under run and sweep. Under trace, make that change to the job itself."
         )

@@ -1,0 +1,1 @@
+"""How well `repeats: auto` decides, on the times of real trials."""

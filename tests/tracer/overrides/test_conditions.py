@@ -1,0 +1,81 @@
+"""Latency and a slow disk, observed from inside real ranks. A busy machine can only make these waits longer."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from benchmarks.faults import drop_cache
+from stallscope.host import pagecache
+
+FILE_BYTES = 100 * 1024
+DISK = {"storage.bandwidth": "5MB/s"}
+LAUNCH = """
+import json, sys
+from pathlib import Path
+from benchmarks.launch import run_job
+for name, (args, settings, steps) in json.loads(sys.argv[2]).items():
+    run_job("benchmarks/conditions/job.py", args, Path(sys.argv[1], name), settings=settings, steps=steps, warmup=0)
+"""
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("conditions")
+    for name in ("read", "map", "workers", "warm"):
+        (root / f"{name}-data").mkdir()
+        for index in range(16):
+            (root / f"{name}-data" / str(index)).write_bytes(os.urandom(FILE_BYTES))
+        if name != "warm":
+            drop_cache(root / f"{name}-data")
+    cases = {
+        "ping": (["ping", f"{root}/seconds"], {"network.latency": "20ms"}, None),
+        "both": (["train", 1], {"network.latency": "5ms", "network.bandwidth": "200Mbit"}, 3),
+        "read": (["read", f"{root}/read-data"], DISK, None),
+        "map": (["map", f"{root}/map-data"], DISK, None),
+        "workers": (["read", f"{root}/workers-data", 2], DISK, None),
+        "warm": (["read", f"{root}/warm-data"], DISK, None),
+    }
+    subprocess.run([sys.executable, "-c", LAUNCH, root, json.dumps(cases)], check=True, cwd=Path(__file__).parents[3])
+    return root
+
+
+def table(root, name, which):
+    return pd.read_parquet(root / name / "trials/c00-r0" / which)
+
+
+def effect(root, name, key):
+    record = json.loads((root / name / "trials/c00-r0/ranks/rank-00000.json").read_text())
+    assert record["state"] != "failed", record["error"]
+    return record["effective"][key]
+
+
+def test_a_message_takes_the_latency(root):
+    assert effect(root, "ping", "network.latency") == {"value": "20ms", "applied": True, "note": "between ranks"}
+    assert float((root / "seconds").read_text()) >= 0.02
+
+
+def test_a_bandwidth_cap_still_holds_beside_it(root):
+    assert effect(root, "both", "network.latency")["applied"] and effect(root, "both", "network.bandwidth")["applied"]
+    assert table(root, "both", "steps")["step_ns"].mean() > 0.8 * 2**20 * 8 / 200e6 * 1e9
+
+
+@pytest.mark.parametrize("name", ["read", "map", "workers"])
+def test_a_nodes_readers_share_the_slow_disk_and_wait_for_storage(root, name):
+    if pagecache.prepare([root / f"{name}-data"], "cold"):
+        pytest.skip("the temporary folder lives in memory")
+    assert effect(root, name, "storage.bandwidth")["applied"]
+    batches, needed_ns = table(root, name, "batches"), 16 * FILE_BYTES / 5e6 * 1e9
+    assert (batches["start_ns"] + batches["wait_ns"]).max() - batches["fetch_start_ns"].min() >= needed_ns
+    assert batches["fetch_storage_ns"].sum() > needed_ns / 4
+
+
+def test_data_from_the_page_cache_is_free_and_the_effect_says_so(root):
+    if table(root, "warm", "batches")["read_bytes"].any():
+        pytest.skip("this machine evicted the data")
+    found = effect(root, "warm", "storage.bandwidth")
+    assert not found["applied"] and "storage.cache" in found["note"]
