@@ -1,0 +1,116 @@
+"""Splits a series into levels that its own noise cannot explain, and finds those above its normal one.
+
+Segments are merged from the bottom up, the most alike first, until every boundary that is left is significant. That is
+done twice: the first pass finds the abrupt jumps, and the second judges by the noise of the series without them.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from .drift import ramp_of
+from .noise import Noise
+from .series import Stretch, runs
+
+FEWEST_STEPS = 8  # of a level. Anything shorter is a stall
+_SIGMAS = 4  # a long job has thousands of places where a level could change by chance
+_GRADUAL_MARGIN = 1.5  # times the least rise, for a shift with no abrupt edge: it may be the top of a slow wander
+_MOST_BLOCKS = 2**15  # that the merging starts from
+_NORMAL_SHARE = 0.1  # of the steps, that a level needs to count as the normal one
+_FEWEST_AT_START = 30  # steps of the first level, for it to be the normal one however small its share
+
+
+class Levels:
+    """`least_ms` is the smallest rise that counts, however quiet the series is."""
+
+    def __init__(self, ms: np.ndarray, least_ms: float) -> None:
+        self._ms, self._least_ms = ms, least_ms
+        self._sums = np.append(0, np.cumsum(ms, dtype=float))
+        self._squares = np.append(0, np.cumsum(np.square(ms, dtype=float)))
+        self._noise: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+        self._jumps = np.zeros(len(ms) + 1)  # the abrupt one before each position
+
+    def slow_stretches(self, cause: str | None) -> Iterator[Stretch]:
+        if len(self._ms) < 3 * FEWEST_STEPS or len(edges := self._edges()) < 3:
+            return
+        counts, means = np.diff(edges), self._means(edges)
+        order = np.argsort(means)
+        base = order[np.searchsorted(np.cumsum(counts[order]), _NORMAL_SHARE * len(self._ms))]
+        if counts[0] >= _FEWEST_AT_START and means[0] < means[base]:
+            base = 0
+        rise, errors = means - means[base], self._errors(edges)
+        raised = rise > np.maximum(self._least_ms / 2, _SIGMAS * np.hypot(errors, errors[base]))
+        normal = np.flatnonzero(np.repeat(~raised, counts))
+        for first, stop in zip(*runs(raised), strict=True):
+            own, earliest = edges[first : stop + 1], int(edges[np.flatnonzero(np.append(True, raised[:first]))[-1]])
+            if drift := self._drift(cause, earliest, int(own[0]), int(own[-1])):
+                yield drift
+                continue
+            for start, end in pairwise(own[_where_it_doubles(rise[first:stop], self._jumps[own[1:-1]] != 0)]):
+                extra_ms = float(self._means(np.array([start, end]))[0] - means[base])
+                if extra_ms >= self._least_ms * (1 if self._jumps[[start, end]].any() else _GRADUAL_MARGIN):
+                    yield Stretch("shift", cause, np.arange(start, end), normal, extra_ms)
+
+    def _drift(self, cause: str | None, earliest: int, start: int, end: int) -> Stretch | None:
+        """The levels are raised from `start` to `end`, after normal steps that began at `earliest`."""
+        since = max(earliest, start - 3 * (end - start))
+        if (begins := ramp_of(self._ms[since:end])) is None:
+            return None
+        slow = np.arange(since + begins, end)
+        normal = np.arange(since, max(slow[0], since + FEWEST_STEPS))
+        extra_ms = float(self._ms[slow].mean() - self._ms[normal].mean())
+        return Stretch("drift", cause, slow, normal, extra_ms) if extra_ms >= self._least_ms else None
+
+    def _edges(self) -> np.ndarray:
+        count, noise = len(self._ms), Noise(self._sums)
+        self._noise = noise.at_best
+        edges = self._placed(self._merged(np.append(np.arange(0, count, -(-count // _MOST_BLOCKS)), count)))
+        self._jumps[edges[1:-1]] = noise.abrupt_jumps(edges)
+        if self._jumps.any():
+            noise = Noise(self._sums - np.append(0, self._jumps[:-1].cumsum().cumsum()))
+        self._noise = noise.of_means
+        return self._merged(self._placed(self._merged(edges)))
+
+    def _placed(self, edges: np.ndarray) -> np.ndarray:
+        """Moves each boundary to where it fits best between its neighbours. One at an abrupt jump is there already."""
+        for index in np.flatnonzero(self._jumps[edges[1:-1]] == 0) + 1:
+            edges[index] = self._best_split(edges[index - 1], edges[index + 1])
+        return edges
+
+    def _merged(self, edges: np.ndarray) -> np.ndarray:
+        """Each round removes the insignificant boundaries that explain less than both their neighbours."""
+        while len(edges) > 2:
+            counts, jumps, errors = np.diff(edges), np.abs(np.diff(self._means(edges))), self._errors(edges)
+            stands = jumps > np.maximum(self._least_ms / 2, _SIGMAS * np.hypot(errors[:-1], errors[1:]))
+            stands &= np.minimum(counts[:-1], counts[1:]) >= FEWEST_STEPS
+            if stands.all():
+                break
+            explained = (jumps**2 + (self._least_ms / 100) ** 2) / (1 / counts[:-1] + 1 / counts[1:])
+            explained *= 1 + 1e-6 * (np.arange(len(jumps)) % 2)  # so that equals do not wait for each other
+            padded = np.pad(np.where(stands, np.inf, explained), 1, constant_values=np.inf)
+            goes = ~stands & (explained < padded[:-2]) & (explained <= padded[2:])
+            edges = np.delete(edges, np.flatnonzero(goes) + 1)
+        return edges
+
+    def _best_split(self, start: int, stop: int) -> int:
+        """By least squares."""
+        count = stop - start
+        before = np.arange(1, count)
+        sums = self._sums[start + 1 : stop] - self._sums[start]
+        off = sums - before / count * (self._sums[stop] - self._sums[start])
+        return int(start + 1 + np.argmax(off**2 / (before * (count - before))))
+
+    def _means(self, edges: np.ndarray) -> np.ndarray:
+        return np.diff(self._sums[edges]) / np.diff(edges)
+
+    def _errors(self, edges: np.ndarray) -> np.ndarray:
+        """Of each segment's mean. Its own variance counts too, so that a few long steps do not make a level."""
+        counts = np.diff(edges)
+        variances = np.maximum(np.diff(self._squares[edges]) / counts - self._means(edges) ** 2, 0)
+        return np.maximum(np.sqrt(variances / counts), self._noise(counts))
+
+
+def _where_it_doubles(rise: np.ndarray, abrupt: np.ndarray) -> np.ndarray:
+    """Indices of the edges that split a run of raised levels: a second fault on top of the first is its own episode."""
+    return np.array([0, *np.flatnonzero(abrupt & (np.abs(np.diff(np.log2(rise))) >= 1)) + 1, len(rise)])

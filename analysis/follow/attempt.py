@@ -1,0 +1,70 @@
+"""Follows one trial: its steps, episodes and hangs."""
+
+from collections.abc import Iterator
+
+from stallscope.schema.episodes import Episode
+from stallscope.schema.hangs import Hang
+from stallscope.schema.watch import Alert, Interval
+from stallscope.store.hangs import read_hangs
+
+from .. import wording
+from ..attribution.budget import budget_of
+from ..data.trial import StoredTrial
+from ..episodes.hangs import is_stall_of, with_hangs
+from .history import History
+from .rows import Rows
+from .tracker import Tracker
+
+_PIECE_S = 4.0  # between two attributions, each of which has a fixed cost
+
+
+class Attempt:
+    def __init__(self, trial: StoredTrial, earlier_steps: int, now: float) -> None:
+        self.trial = trial  # replaced whenever its records have been read again
+        self.history = History(earlier_steps)
+        self.stepped_at = now
+        self.done = False  # it has ended, and all of it has been read
+        self._rows, self._tracker = Rows(trial), Tracker()
+        self._hangs: list[Hang] = []
+        self._piece_due = now
+
+    @property
+    def behind(self) -> bool:
+        return self._rows.behind
+
+    @property
+    def hang(self) -> Hang | None:
+        return next((hang for hang in self._hangs[-1:] if not hang.recovered), None)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        step_ms = self.history.recent.step_ms if self.history.recent else 0
+        found = with_hangs(self._tracker.episodes, self._hangs, self.trial.id, step_ms)
+        return sorted(found, key=lambda each: each.first_step)
+
+    def advance(self, now: float, *, ended: bool) -> tuple[list[Interval], list[Alert]]:
+        """Read what is new. `ended` must have been seen before this call, so that no last row is missed."""
+        if self._rows.read(now):
+            self.stepped_at = now
+        self.done = ended and not self.behind
+        intervals, alerts = [], list(self._hang_alerts())
+        if self.done or self.behind or now >= self._piece_due:
+            held = self._rows.take(self.trial, now, ended=self.done)
+            if held and (budget := budget_of(held)):
+                held.tables = {}
+                intervals, self._piece_due = self.history.add(held, budget), now + _PIECE_S
+        if intervals or (self.done and self.history.recent):
+            for alert in self._tracker.search(self.trial, self.history.pieces, ended=self.done):
+                if not any(alert.episode and is_stall_of(alert.episode, hang) for hang in self._hangs):
+                    alerts.append(alert)
+        return intervals, alerts
+
+    def _hang_alerts(self) -> Iterator[Alert]:
+        known, self._hangs = self._hangs, read_hangs(self.trial.folder) or self._hangs
+        for number, hang in enumerate(self._hangs):
+            before = known[number] if number < len(known) else None
+            if before is None or (before.ranks, before.where) != (hang.ranks, hang.where):
+                yield Alert(kind="hang", summary=hang.summary, hang=hang)
+            if hang.recovered and not (before and before.recovered):
+                after = f" after {wording.duration(1000 * hang.duration_s)}" if hang.duration_s else ""
+                yield Alert(kind="recovered", summary=f"The job has recovered from its hang{after}.", hang=hang)

@@ -1,0 +1,98 @@
+"""A running job's figures for other tools: a text file for Prometheus's node exporter, and TensorBoard's scalars."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from prometheus_client import CollectorRegistry, write_to_textfile
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from stallscope.schema.watch import State, Update
+
+from .blocks import printable
+
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
+
+Series = list[tuple[dict[str, object], float | None]]  # labels, and the value
+
+
+class PrometheusFile(Collector):
+    """Every series has the label `run`, so that several jobs' files can lie in one folder."""
+
+    def __init__(self, path: Path, run: Path) -> None:
+        self.path, self._run = path, printable(str(run.absolute()))
+        self._update = Update(state="waiting")
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def write(self, update: Update) -> None:
+        self._update = update
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_to_textfile(str(self.path), self._registry)
+
+    def close(self) -> None:
+        """The file stays, with the job's last state."""
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning, series in _gauges(self._update):
+            family = GaugeMetricFamily(f"stallscope_{name}", meaning)
+            for labels, value in series:
+                texts = {key: printable("" if text is None else str(text)) for key, text in labels.items()}
+                if value is not None:
+                    family.add_sample(family.name, {"run": self._run, **texts}, value)
+            if family.samples:
+                yield family
+
+
+def _gauges(update: Update) -> Iterator[tuple[str, str, Series]]:
+    def one(value: float | None) -> Series:
+        return [({}, value)]
+
+    states: Series = [({"state": state}, state == update.state) for state in get_args(State)]
+    yield "state", "1 for the state that the job is in.", states
+    yield "updated_timestamp_seconds", "When this file was written.", one(time.time())
+    yield "ranks", "The job's ranks.", one(update.ranks)
+    yield "restarts", "The job's attempts before this one.", one(update.restarts)
+    if (recent := update.recent) is None:
+        return
+    yield "step", "The latest step of this attempt.", one(recent.step)
+    yield "quiet_seconds", "The time since new steps last arrived.", one(update.quiet_s)
+    yield "step_seconds", "The recent mean step.", one(recent.step_ms / 1000)
+    yield "samples_per_second", "The recent throughput of all ranks.", one(recent.samples_per_s)
+    budget: Series = [({"cause": cause}, ms and ms / 1000) for cause, ms in recent.budget_ms.items()]
+    yield "budget_seconds", "The recent mean step, by cause.", budget
+    late: Series = [({"rank": each.rank, "host": each.host}, each.late_ms / 1000) for each in update.slowest]
+    yield "rank_late_seconds", "The slowest ranks' own time per step beyond the median rank's.", late
+    lines: Series = [({"line": f"{each.file}:{each.line}"}, each.ms / 1000) for each in update.lines]
+    yield "line_seconds", "The time that a step loses to each of the costliest lines.", lines
+    ongoing = {(each.kind, each.cause, each.rank): each.extra_ms / 1000 for each in update.episodes if each.ongoing}
+    extra: Series = [(dict(zip(("kind", "cause", "rank"), key, strict=True)), value) for key, value in ongoing.items()]
+    yield "episode_extra_seconds", "What each ongoing episode adds to a slow step.", extra
+    yield "episodes", "The episodes of this attempt.", one(len(update.episodes))
+    lost_ms = sum(each.lost_ms for each in update.episodes)
+    yield "episodes_lost_seconds", "The time that those episodes have lost.", one(lost_ms / 1000)
+
+
+class TensorBoardFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer: SummaryWriter | None = None
+
+    def write(self, update: Update) -> None:
+        if self._writer is None:
+            from tensorboardX import SummaryWriter
+
+            self._writer = SummaryWriter(str(self.path.absolute()), flush_secs=1)  # absolute: `s3:x` would be a URL
+        for interval in update.intervals:
+            for name, value in interval.scalars.items():
+                self._writer.add_scalar(name, value, interval.global_step)
+        for alert in update.alerts:
+            text = "    " + " ".join(printable(alert.summary).split())  # as code, since TensorBoard reads Markdown
+            self._writer.add_text(f"stallscope/{alert.kind}", text, update.recent.global_step if update.recent else 0)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()

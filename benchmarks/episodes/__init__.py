@@ -1,0 +1,1 @@
+"""Faults that begin in mid-run, and healthy jobs, as `stallscope watch` sees them."""
