@@ -81,6 +81,11 @@ class Results:
         return frames.entries(self._report, "lines", Line)
 
     @cached_property
+    def episodes(self) -> pd.DataFrame:
+        """A row for each stretch of a trial that was slower than its normal steps."""
+        return frames.episodes(self._report)
+
+    @cached_property
     def stacks(self) -> pd.DataFrame:
         """A row for each config, cause and call stack. A config's `ms` add up to its step."""
         return frames.entries(self._report, "stacks", FoldedStack)

@@ -6,7 +6,10 @@ import sys
 
 TYPE_CHECKING = False  # importing typing takes milliseconds, in which Ctrl-C would print a traceback
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from stallscope.analysis.library import Results
+    from stallscope.schema.watch import Update
 
 __version__ = "0.1.0"
 
@@ -18,6 +21,14 @@ def load(path: str | os.PathLike[str], steps: str | range | tuple[int, int] | No
     """
     # Imported here and by name, because every traced rank imports this package and must not load pandas.
     return importlib.import_module("stallscope.analysis.library").Results(path, steps)
+
+
+def follow(path: str | os.PathLike[str], wait_s: float | None = None) -> "Iterator[Update]":
+    """Follow a traced job as `stallscope watch` does: yield an update every second, until the job has ended.
+
+    It may be called before the job starts. `wait_s` is how long to wait for a restart after the job's end.
+    """
+    return importlib.import_module("stallscope.analysis.follow.follower").follow(path, wait_s)
 
 
 def step() -> None:

@@ -1,5 +1,6 @@
 """Follows a job from before its start, over its restarts, to its end."""
 
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,9 +19,9 @@ _SETTLING_S = 5.0  # that a folder may take to become a run folder once it has f
 _RECORDS_SHARE = 0.05  # of the time, that reading all ranks' records may take
 
 
-def follow(path: Path, wait_s: float | None = None) -> Iterator[Update]:
+def follow(path: str | os.PathLike[str], wait_s: float | None = None) -> Iterator[Update]:
     """An update every second until the job has ended."""
-    follower = Follower(path, wait_s)
+    follower = Follower(Path(path).expanduser(), wait_s)
     while True:
         yield follower.poll(time.monotonic())
         if follower.over:

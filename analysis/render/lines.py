@@ -47,9 +47,14 @@ def slower(lines: Sequence[SlowerLine], step_ms: float) -> list[Block]:
 
 
 def _table(lines: Sequence[Line], whole_ms: float, key: str, brief: bool) -> list[Block]:
-    shown = [line for line in lines if line.ms >= _LEAST_SHARE * whole_ms][: _MOST_LINES if brief else None]
-    rows = [_cells(line, whole_ms) for line in shown]
-    return [Table(["ms", "cause", "line", "code"], "rllw", rows), Text(key, "faint")] if rows else []
+    found = table(lines[: _MOST_LINES if brief else None], whole_ms)
+    return found and [*found, Text(key, "faint")]
+
+
+def table(lines: Sequence[Line], whole_ms: float) -> list[Block]:
+    """Of the lines that take a share worth listing, if there are any."""
+    rows = [_cells(line, whole_ms) for line in lines if line.ms >= _LEAST_SHARE * whole_ms]
+    return [Table(["ms", "cause", "line", "code"], "rllw", rows)] if rows else []
 
 
 def _cells(line: Line, scale: float) -> list[Cell]:

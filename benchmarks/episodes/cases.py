@@ -21,6 +21,7 @@ class Case:
     fault: str | None = None
     rank: int | None = None
     size: float = 0
+    computes: bool = False
 
     @property
     def cause(self) -> str:
@@ -34,6 +35,8 @@ class Case:
 
     @property
     def arguments(self) -> list[str]:
+        if self.computes:
+            return ["--computes", f"--step-ms={self.step_ms}", "--steps=1200"]
         if not self.fault:
             return [f"--step-ms={self.step_ms}", f"--steps={HEALTHY_S * 1000 // self.step_ms}"]
         steps = self.start + round(AFTER_S * 1000 / self.step_ms / (1 + self.size))
@@ -75,3 +78,4 @@ HEALTHY = [
     Case(f"healthy-{index}-{step_ms}ms", step_ms)
     for index, step_ms in enumerate([50, *[100] * 4, *[200] * 6, *[250] * 4])
 ]
+COMPUTING = Case("healthy-computing", 50, computes=True)  # it fills both cores, and feels every change in their speed

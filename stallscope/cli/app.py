@@ -15,6 +15,7 @@ from .run import run
 from .selftest import selftest
 from .sweep import sweep
 from .tune import tune
+from .watch import watch
 
 app = typer.Typer(
     help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
@@ -29,6 +30,7 @@ app.command()(demo)
 app.command(context_settings=THEN_THE_SCRIPTS_OWN)(run)
 app.command()(sweep)
 app.command()(report)
+app.command()(watch)
 app.command()(compare)
 app.command()(predict)
 app.command(context_settings=THEN_THE_SCRIPTS_OWN)(tune)

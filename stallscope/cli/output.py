@@ -34,7 +34,7 @@ OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FI
 
 _BY_SUFFIX = {f".{each}": each for each in Format} | {".htm": Format.html, ".md": Format.markdown}
 _WIDTHS = (60, 120)
-_IN_ASCII = str.maketrans({"─": "-", "█": "#", "■": "*", "±": "~"})
+_IN_ASCII = str.maketrans({"─": "-", "█": "#", "■": "*", "±": "~"} | dict(zip("▁▂▃▄▅▆▇", "_.-~=+*", strict=True)))
 
 
 def chosen_format(given: Format | None, output: Path | None) -> Format:

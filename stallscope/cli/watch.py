@@ -34,7 +34,10 @@ def watch(
     from stallscope.analysis.follow.follower import follow
     from stallscope.analysis.render.metrics import PrometheusFile, TensorBoardFolder
 
-    path, wait_s = path.expanduser(), None if wait is None else parse_duration(wait, "--wait")
+    try:
+        path, wait_s = path.expanduser(), None if wait is None else parse_duration(wait)
+    except InputError as error:
+        raise InputError(f"--wait: {error}") from None
     outputs: list[PrometheusFile | TensorBoardFolder] = []
     if prometheus:
         outputs.append(PrometheusFile(_checked("--prometheus", prometheus, path, folder=False), path))

@@ -14,13 +14,15 @@ from stallscope.schema.causes import COLOURS, MEANING
 from stallscope.schema.prediction import Prediction
 from stallscope.schema.report import Comparison, Report
 
-from ...data.trial import load_run
+from ...attribution.budget import Budget
+from ...data.trial import StoredTrial, load_run
 from ...report.build import report_on
 from ...report.closeup import Closeups
+from ...report.history import Histories
 from .. import blocks, budgets, document
 from ..labels import Labels
 from ..strict_json import plain
-from . import budget_charts, flame_graph, rank_charts, study_charts
+from . import budget_charts, flame_graph, history_chart, rank_charts, study_charts
 from .figure import Panel
 
 _HERE = Path(__file__).parent
@@ -30,12 +32,19 @@ def of_run(path: Path, steps: range | None = None) -> tuple[Report, str]:
     """The report and its page, from one reading of the run."""
     run = load_run(path, steps)
     closeups = Closeups(len(run.record["configs"]))
-    report = report_on(run, closeups.observe)
+    histories = Histories()
+
+    def observe(trial: StoredTrial, budget: Budget) -> None:
+        closeups.observe(trial, budget)
+        histories.observe(trial, budget)
+
+    report = report_on(run, observe)
     labels = Labels(report.configs)
     configs = budget_charts.drawn(report.configs)
     panels = {
         "budget": budget_charts.budgets(configs, labels, len(report.configs)),
         "difference": budget_charts.differences(configs, labels, report.best),
+        "history": history_chart.panel(report, labels, histories),
         "lines": flame_graph.panel(configs[: budgets.MANY], labels),
         "startup": budget_charts.startup(configs, labels),
         "memory": budget_charts.memory(configs, labels),
