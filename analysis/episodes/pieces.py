@@ -84,7 +84,9 @@ class Piece:
         if self._source is None:
             return None
         own, chosen = self._source[1].own, _some(self._source[1], positions)
-        times = [own[part][:, chosen] for part in (["compute"] if cause == "straggler" else parts_of(cause)) if part in own]
+        times = [
+            own[part][:, chosen] for part in (["compute"] if cause == "straggler" else parts_of(cause)) if part in own
+        ]
         return np.sum(times, axis=0) if times else None
 
 

@@ -7,7 +7,7 @@ from stallscope.schema.prediction import Prediction, Tuning
 from stallscope.schema.report import Comparison, ConfigReport, Report, Times, total
 
 from .. import wording
-from . import budgets, figures, findings, hangs, lines, resources, studies, summary
+from . import budgets, episodes, figures, findings, hangs, lines, resources, studies, summary
 from .blocks import Block, Card, Cell, Document, Section, Table, Text
 from .labels import Labels
 from .prediction import of_prediction
@@ -30,6 +30,7 @@ def of_report(report: Report, brief: bool = True) -> Document:
     labels, ordered = Labels(configs), budgets.in_order(configs)
     subject = summary.subject(report)
     steps = [*_step_sections(report, labels, brief), Section("difference", "From the baseline")]
+    steps.append(Section("history", "History", episodes.table(report, brief)))
     starting = budgets.startup(ordered, brief)
     if subject:
         title = "Lines" + f" of {subject.id}" * (len(configs) > 1)

@@ -7,7 +7,7 @@ from stallscope.schema.report import ConfigReport, Report, Verdict
 
 from .. import wording
 from ..comparison.ranking import compared, trains
-from . import advice, figures, hangs
+from . import advice, episodes, figures, hangs
 from .blocks import Block, Card, Text
 from .labels import Labels
 from .lines import guilty, sentence
@@ -56,6 +56,7 @@ def summary(report: Report, labels: Labels) -> list[Block]:
     blocks.append(_verdict(report, config))
     if len(report.configs) > 1:
         blocks.append(_best(report, labels))
+    blocks += episodes.cards(report, config)
     blocks += advice.cards(config, f"in {config.id}" * (len(report.configs) > 1))
     return blocks + list(_cautions(report))
 

@@ -58,6 +58,7 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
         findings=_recurring(known),
         notes=list(dict.fromkeys(note for trial in trials for note in trial.notes)),
         hang=next((trial.hang for trial in reversed(trials) if trial.hang), None),
+        episodes=[episode for trial in trials for episode in trial.episodes],
         **averages,
     )
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from stallscope.schema import CAUSES
+from stallscope.schema.episodes import Episode
 from stallscope.schema.report import ConfigReport, Finding, Report, TrialReport, total
 
 from ..comparison.repeats import PACE
@@ -32,7 +33,7 @@ def configs(report: Report, settings_type: type | None = None) -> pd.DataFrame:
     )
     void = [" ".join(config.void_settings) for config in entries]
     frame = pd.concat(parts, axis=1).assign(without_effect=void, source=report.source, verdict_where=_where(entries))
-    return pd.concat((frame, _advice(entries)), axis=1).assign(hang=_hangs(entries))
+    return pd.concat((frame, _advice(entries)), axis=1).assign(hang=_hangs(entries), **_episode_columns(entries))
 
 
 def trials(report: Report) -> pd.DataFrame:
@@ -41,7 +42,9 @@ def trials(report: Report) -> pd.DataFrame:
     names = _columns(entries, "id", "config", "repeat").rename(columns={"id": "trial"})
     frame = pd.concat((names, _settings(report, entries), _columns(entries, "status"), _measures(entries)), axis=1)
     failures = [trial.failure and trial.failure["message"] for trial in entries]
-    return frame.assign(failure=failures, verdict_where=_where(entries), hang=_hangs(entries))
+    return frame.assign(
+        failure=failures, verdict_where=_where(entries), hang=_hangs(entries), **_episode_columns(entries)
+    )
 
 
 def _hangs(entries: Entries) -> list[str | None]:
@@ -71,6 +74,24 @@ def findings(report: Report) -> pd.DataFrame:
     )
     frame.insert(0, "config", [config.id for config in report.configs for _ in config.findings])
     return frame
+
+
+def episodes(report: Report) -> pd.DataFrame:
+    """A row for each episode of each trial, with `where` as `file:line`."""
+    found = [episode for trial in report.trials for episode in trial.episodes]
+    frame = _columns(found, "trial", *(name for name in Episode.__struct_fields__ if name != "trial"))
+    frame["where"] = [each.where and f"{each.where.file}:{each.where.line}" for each in found]
+    frame.insert(0, "config", [trial.config for trial in report.trials for _ in trial.episodes])
+    return frame.astype({"rank": "Int64", "period_steps": "Int64", "lost_ms": float})
+
+
+def _episode_columns(entries: Entries) -> dict[str, list[object]]:
+    costliest = [max(entry.episodes, key=lambda each: each.lost_ms, default=None) for entry in entries]
+    return {
+        "episodes": [len(entry.episodes) for entry in entries],
+        "episodes_lost_ms": [float(sum(each.lost_ms for each in entry.episodes)) for entry in entries],
+        "costliest_episode": [each and each.summary for each in costliest],
+    }
 
 
 def _columns(entries: Sequence[object], *fields: str) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from ..attribution.traffic import traffic
 from ..attribution.verdict import verdict_of
 from ..data.nodes import memory_use, node_use
 from ..data.trial import StoredTrial
+from ..episodes import episodes_of
 from ..findings import Evidence, findings_of
 from .profile import profile_summary
 
@@ -50,6 +51,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         gpu=gpu,
         profile=profile_summary(trial, budget),
         machines=trial.machines,
+        episodes=episodes_of(trial, budget) if budget else [],
         versions=next((record.get("versions", {}) for record in trial.ranks.values()), {}),
         notes=_notes(trial),
         hang=next(reversed(read_hangs(trial.folder)), None),

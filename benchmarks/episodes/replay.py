@@ -73,7 +73,11 @@ class _Rank:
         steps = self._tables["steps"]
         lengths = steps["step_ns"] + steps.get("validation_ns", 0)
         self.ends_s = np.asarray(steps["start_ns"] - steps["start_ns"][0] + lengths) / 1e9
-        self._writer, self._sent, self._stored_s = LogWriter(replay.trial.rows_log(rank)), dict.fromkeys(_TABLES, 0), 0.0
+        self._writer, self._sent, self._stored_s = (
+            LogWriter(replay.trial.rows_log(rank)),
+            dict.fromkeys(_TABLES, 0),
+            0.0,
+        )
         if frames := _columns(replay.read("frames", rank)):
             LogWriter(replay.trial.frames_log(rank)).append({"frames": frames})
 

@@ -58,7 +58,9 @@ def _checked(flag: str, target: Path, run: Path, *, folder: bool) -> Path:
         raise InputError(f"{flag} {target} is among the run's own data. Give another {kind}.")
     parent = next(each for each in [target] * folder + list(target.parents) if each.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"{flag} {target} cannot be written, since {parent} is no writable folder. Give another {kind}.")
+        raise InputError(
+            f"{flag} {target} cannot be written, since {parent} is no writable folder. Give another {kind}."
+        )
     return target
 
 

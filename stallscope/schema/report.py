@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from . import Settings
 from .advice import Advice, Edit, GainBasis
+from .episodes import Episode
 from .facts import Machine
 from .gpu_report import GpuSummary
 from .hangs import Hang
@@ -172,6 +173,7 @@ class Measurements(Pace, kw_only=True):
     compute_ms: ComputeSplit | None = None
     hang: Hang | None = None  # the latest
     wall_s: WallTime | None = None
+    episodes: list[Episode] = []  # a config has all its trials'
 
     @property
     def mean_ms(self) -> float:

@@ -65,7 +65,9 @@ def _chart(config: ConfigReport, trials: Sequence[TrialReport], histories: Seque
     hovers = [_hover(*each) for each in zip(names, causes, longest, strict=True)]
     dots = {"type": "scatter", "mode": "markers", "x": starts + widths / 2, "y": longest.clip(0, top).round(digits)}
     marker = {"size": 3, "color": NEUTRAL, "opacity": float(widths.max() > 1)}
-    traces.append(dots | {"name": "longest step", "marker": marker, "hovertext": hovers, "showlegend": bool(widths.max() > 1)})
+    traces.append(
+        dots | {"name": "longest step", "marker": marker, "hovertext": hovers, "showlegend": bool(widths.max() > 1)}
+    )
 
     marks = list(_marks(config, dict(zip((trial.id for trial in trials), offsets.tolist(), strict=True))))
     lanes = min(len(marks), _MOST_NAMED)
@@ -83,7 +85,9 @@ def _chart(config: ConfigReport, trials: Sequence[TrialReport], histories: Seque
     for trial, offset in list(zip(trials, offsets.tolist(), strict=True))[1:]:
         across = {"x0": offset, "x1": offset, "y0": 0, "y1": top}
         shapes.append({"type": "line", **across, "line": {"color": INK, "width": 1, "dash": "dot"}})
-        notes.append({"x": offset, "y": 0, "xanchor": "left", "yanchor": "bottom", "text": label(trial.id), "showarrow": False})
+        notes.append(
+            {"x": offset, "y": 0, "xanchor": "left", "yanchor": "bottom", "text": label(trial.id), "showarrow": False}
+        )
 
     caption = "The budget of each step." if widths.max() == 1 else f"The mean budget of every {widths.max()} steps."
     caption += " Brackets mark the episodes." * bool(marks)
@@ -107,7 +111,12 @@ def _marks(config: ConfigReport, offsets: Mapping[str, int]) -> Iterator[tuple[i
     for each in sorted(config.episodes, key=lambda each: -each.lost_ms):
         if (offset := offsets.get(each.trial)) is not None:
             name = episodes.name(each)
-            yield offset + each.first_step, offset + each.last_step + 1, name, f"{name}: {wording.duration(each.lost_ms)} lost"
+            yield (
+                offset + each.first_step,
+                offset + each.last_step + 1,
+                name,
+                f"{name}: {wording.duration(each.lost_ms)} lost",
+            )
 
 
 def _hover(name: str, causes_ms: np.ndarray, longest_ms: float) -> str:
