@@ -12,6 +12,8 @@ import pandas as pd
 from .collectives import ONE_SIDED, row_with_least
 from .grid import NS_PER_MS, Grid
 
+SEEN_TO_END = 0.1  # of a collective's time in flight. A shorter wait may have begun after the transfer had ended
+
 
 @dataclass(frozen=True)
 class Arrivals:
@@ -56,6 +58,8 @@ def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: 
     launch = start - np.where(launch_ns > 0, np.maximum(start_ns - launch_ns, 0), 0) / NS_PER_MS
     rank, step = np.divmod(cell, steps)
     launch = np.maximum(launch, edges[rank * steps])
+    during = np.searchsorted(start, launch, "left") - 1  # rounding can put a launch just inside an earlier wait
+    launch = np.where(during < 0, launch, np.maximum(launch, end[during]))
 
     groups, kinds = rows["group"].array, rows["kind"].array
     which = pd.factorize(rows["seq"].to_numpy() * len(groups.categories) + groups.codes)[0]
@@ -65,7 +69,8 @@ def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: 
     carrier = np.flatnonzero(np.diff(wait, append=-1))[wait]  # the last row of each wait
     over = end[carrier]
 
-    shift = _shifts(which, rank, step, launch, over, needs_others)
+    together = ~one_sided & (over - start >= SEEN_TO_END * (over - launch))
+    shift = _shifts(which, rank, step, launch, over, needs_others, together)
     awaited = row_with_least(-(launch + shift), which)
     if (chosen := np.flatnonzero(one_sided)).size:
         # These can end without a late rank. One that seems to come just too late is put down to the shift's error.
@@ -80,13 +85,20 @@ def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: 
 
 
 def _shifts(
-    which: np.ndarray, rank: np.ndarray, step: np.ndarray, launch: np.ndarray, end: np.ndarray, needs_others: np.ndarray
+    which: np.ndarray,
+    rank: np.ndarray,
+    step: np.ndarray,
+    launch: np.ndarray,
+    end: np.ndarray,
+    needs_others: np.ndarray,
+    together: np.ndarray,
 ) -> np.ndarray:
     """What to add to each row's times to compare them with those of its collective's lowest rank, the anchor.
 
-    As in NTP, the quickest trip each way between two ranks in a step bounds the shift, and it lies in the middle. But a
-    rank that was always late makes the trip to itself look long. A trip takes no longer than the quickest collective
-    did from launch to end, so the rank that waited more is taken to have seen just that.
+    Two ranks that both waited for a collective to end left it `together`. Where a step has no such collective, the
+    shift lies midway between the quickest trips each way, as in NTP. But a rank that was always late makes the trip to
+    itself look long. A trip takes no longer than the quickest message did from launch to end, so the rank that waited
+    more is taken to have seen just that.
     """
     anchor = row_with_least(rank.astype(float), which)
     pair = pd.factorize((rank[anchor] * (rank.max(initial=0) + 1) + rank) * (step.max(initial=0) + 1) + step)[0]
@@ -101,6 +113,8 @@ def _shifts(
     span_here, span_there = least(end - launch, here), least((end - launch)[anchor], there)
     trip = np.maximum(np.minimum((to_here + to_anchor) / 2, np.minimum(span_here, span_there)), 0)
     shift = np.where(span_here >= span_there, trip - to_here, to_anchor - trip)
+    apart = pd.Series(end[anchor] - end).where(together & together[anchor]).groupby(pair).transform("median").to_numpy()
+    shift = np.where(np.isnan(apart), shift, np.clip(apart, -to_here, to_anchor))
     # With traffic in one direction only, or broadcasts alone, all that is known is that the waits end together.
     return np.where(anchor == np.arange(len(rank)), 0, np.where(np.isnan(shift), end[anchor] - end, shift))
 

@@ -198,6 +198,8 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     charges["unexplained"] = np.append(lengths - explained, np.zeros(len(step) - len(lengths)))
     charges["step"], charges["rank"] = grid.steps[step], ranks
     charge_crowding(host_loads(trial, grid, own, arrays(batches)), grid, charges, float(lengths.mean()))
+    if trial.run["source"] != "import" and any(record.get("unsupported") for record in trial.ranks.values()):
+        charges = charges[["step", "rank"]]  # the probes missed part of the job, so only the steps' lengths are right
     tables = recorded, own, arrays(batches), matched
     return Budget(trial.id, grid, complete, *tables, last, charges, lengths, samples, mesh)
 

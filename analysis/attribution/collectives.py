@@ -42,6 +42,7 @@ class Matched:
     # Where the waiting was followed across groups:
     on_path: np.ndarray | None = None
     in_flight_ms: np.ndarray | None = None  # from when the transfer could begin to the end of the wait
+    ended_ms: np.ndarray | None = None  # when that was. Only one rank's times can be compared
 
     @property
     def transfer_ms(self) -> np.ndarray:

@@ -61,7 +61,8 @@ def attribute(layout: Layout, grid: Grid, stored: Parts, recorded: Parts, own: P
     del rows
     model_ms = np.sum([stored[name] for name in ("forward", "backward", "optimizer") if name in stored], axis=0)
     path = mesh_path.follow(arrivals, model_ms)
-    matched = replace(matched, on_path=path.rows, in_flight_ms=(arrivals.end - arrivals.ready).astype(np.float32))
+    in_flight = (arrivals.end - arrivals.ready).astype(np.float32)
+    matched = replace(matched, on_path=path.rows, in_flight_ms=in_flight, ended_ms=arrivals.end)
     stages = stages_of(layout, grid, own, recorded, matched)
     charges = mesh_path.charge(own, recorded, model_ms, path, matched, stages)
     lengths = (stored["step"] + validation).mean(axis=0, dtype=float)

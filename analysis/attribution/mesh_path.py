@@ -86,24 +86,26 @@ def _stretches(arrivals: Arrivals, ranks: int, steps: int) -> tuple[np.ndarray, 
     waiting, rank = arrivals.waiting_ms, arrivals.cell // steps
     blocked = np.flatnonzero((waiting > 0) & (rank[arrivals.awaited] != rank))
     late = arrivals.awaited[blocked]
-    at_the_end = arrivals.cell % steps == steps - 1
-    final = int(np.bincount(rank[at_the_end], waiting[at_the_end], ranks).argmin())
 
-    # Where the walk lands from each blocked wait, and last of all where it sets out.
-    lands_on = np.append(rank[late], final)
-    lands_at = np.append(arrivals.launch[late], arrivals.edges[(final + 1) * steps])
+    # Where the walk lands from each blocked wait, and then where it would set out on each rank.
+    lands_on = np.append(rank[late], np.arange(ranks))
+    lands_at = np.append(arrivals.launch[late], arrivals.edges[steps::steps])
     earlier = np.searchsorted(arrivals.end[blocked], lands_at, "right") - 1
     earlier[np.append(rank[blocked], -1)[earlier] != lands_on] = -1
-    leads_to, walked, here = earlier.tolist(), [], len(blocked)
-    seen = bytearray(len(blocked) + 1)
-    while here >= 0:
-        seen[here] = 1
-        step_back = leads_to[here]
-        while step_back >= 0 and seen[step_back]:  # a send that only seemed to wait has led in a circle
-            step_back = step_back - 1 if step_back and rank[blocked[step_back - 1]] == lands_on[here] else -1
-        walked.append((here, step_back))
-        here = step_back
-    source, stop = np.array(walked).T
+
+    def walk(here: int) -> np.ndarray:
+        walked, seen = [], bytearray(len(lands_on))
+        while here >= 0:
+            seen[here], back = 1, int(earlier[here])
+            while back >= 0 and seen[back]:  # a send that only seemed to wait has led in a circle
+                back = back - 1 if back and rank[blocked[back - 1]] == lands_on[here] else -1
+            walked.append((here, back))
+            here = back
+        return np.array(walked).T
+
+    # Ranks begin their steps at different moments, so the path is as long as the steps only if it ends where it began.
+    first_rank = lands_on[walk(len(blocked))[0, -1]]
+    source, stop = walk(len(blocked) + first_rank)
     begin = np.where(stop < 0, arrivals.edges[lands_on[source] * steps], np.append(arrivals.end[blocked], 0)[stop])
     order = np.argsort(begin)
     return begin[order], lands_at[source][order]

@@ -9,17 +9,17 @@ from stallscope.schema.report import CollectiveTraffic, GroupTraffic, Traffic
 
 from ..data.layout import Layout
 from ..data.trial import StoredTrial
+from .arrivals import SEEN_TO_END
 from .budget import Budget
 from .collectives import Matched
 
 # Bytes that each rank's link carries per byte of payload, in units of (n - 1) / n.
 _BUS_FACTOR = {"gradients": 2, "all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
-SEEN_TO_END = 0.1  # of its time in flight. A shorter wait may have begun after the transfer had ended
 
 
 def traffic(trial: StoredTrial, budget: Budget) -> Traffic | None:
     """Per step and rank, with the transfer that lies on the critical path. None where there were no collectives."""
-    if budget.last is None or not len(budget.collectives.rank):
+    if budget.last is None or not len(budget.collectives.rank) or not budget.parts_ms:
         return None
     tally = _Tally(trial, budget, Layout(trial) if budget.mesh is None else budget.mesh.layout)
     if not (kinds := tally.by_kind(np.arange(len(tally.rows.rank)))):
@@ -114,11 +114,18 @@ class _Tally:
         return rows.payload_bytes[chosen] * (_BUS_FACTOR[kind] * (size - 1) / size if kind in _BUS_FACTOR else 1)
 
     def _in_flight_bits_per_s(self, chosen: np.ndarray, sent: np.ndarray) -> float | None:
-        """From when all ranks had launched it to its end, over the collectives that a rank was seen to wait out."""
-        assert self.rows.in_flight_ms is not None
-        in_flight = self.rows.in_flight_ms[chosen]
+        """The greater of two lower bounds, each of which is exact in its own case.
+
+        One is from the collectives that a rank waited out, each from when all ranks had launched it. The other is from
+        all of them, over the time in which any was in flight, for those that queue behind each other.
+        """
+        assert self.rows.in_flight_ms is not None and self.rows.ended_ms is not None
+        in_flight, ended = np.maximum(self.rows.in_flight_ms[chosen], 0), self.rows.ended_ms[chosen]
         seen = (in_flight > 0) & (self.transfer_ms[chosen] >= SEEN_TO_END * in_flight)
-        return float(8e3 * sent[seen].sum() / in_flight[seen].sum(dtype=float)) if sent[seen].any() else None
+        if not sent[seen].any():
+            return None
+        since = np.maximum(np.minimum.accumulate((ended - in_flight)[::-1])[::-1], np.append(0, ended[:-1]))
+        return 8e3 * float(max(sent[seen].sum() / in_flight[seen].sum(dtype=float), sent.sum() / (ended - since).sum()))
 
 
 def _bus_bits_per_s(trial: StoredTrial, budget: Budget, kind: str, totals: CollectiveTraffic) -> float | None:

@@ -60,3 +60,8 @@ class Layout:
         for rank, pipeline in self.pipelines.items():
             weights[rank] *= 0 in pipeline["stages"]
         return dict(weights)
+
+    @property
+    def replicas(self) -> int:
+        """How many different batches the job trains on in a step."""
+        return round(sum(self.sample_weights.get(rank, 1) for rank in self.trial.ranks))

@@ -9,8 +9,8 @@ import pandas as pd
 from stallscope.schema import Settings
 from stallscope.units import parse_bandwidth
 
+from ..attribution.arrivals import SEEN_TO_END
 from ..attribution.budget import Budget
-from ..attribution.traffic import SEEN_TO_END
 from ..data.trial import StoredTrial
 from .link import link_of
 from .mesh_replay import MeshReplay
@@ -102,14 +102,21 @@ class ShardedModel(StepModel):
 
         Such a transfer is taken to have been like those of its size that a rank waited out.
         """
-        rows, arrivals, chosen = self._rows, self._mesh.arrivals, self._replay.rows
-        assert rows.in_flight_ms is not None
+        rows = self._rows
+        assert rows.in_flight_ms is not None and rows.ended_ms is not None
         moving, in_flight = rows.exposed_ms - rows.waiting_ms, np.maximum(rows.in_flight_ms, 0)
         seen = (in_flight > 0) & (moving >= SEEN_TO_END * in_flight)
-        ended = pd.Series(np.where(seen, arrivals.end[chosen], 0)).groupby([rows.rank, rows.group]).shift(fill_value=0)
-        own = pd.Series(in_flight - np.clip(ended.to_numpy() - arrivals.ready[chosen], 0, in_flight))
-        alike = own.where(seen).groupby([rows.group, rows.kind, rows.payload_bytes]).transform("median").fillna(0)
-        return np.where(seen, own, np.minimum(own, alike)), np.where(seen, 0, moving)
+        before = pd.Series(rows.ended_ms).groupby([rows.rank, rows.group]).shift(fill_value=0)
+        alone = np.minimum(rows.ended_ms - before, in_flight).where(seen)
+        alike = alone.groupby([rows.group, rows.kind, rows.payload_bytes]).transform("median").fillna(0)
+        channels = (rows.rank.astype(np.int64) * len(rows.groups) + rows.group).tolist()
+        free, lengths = dict[int, float](), []
+        times = (rows.ended_ms - in_flight).tolist(), rows.ended_ms.tolist(), np.where(seen, np.inf, alike).tolist()
+        for channel, ready, ended, most in zip(channels, *times, strict=True):
+            began = max(ready, free.get(channel, 0))
+            lengths.append(min(ended - began, most))
+            free[channel] = began + lengths[-1]
+        return np.array(lengths), np.where(seen, 0, moving)
 
     @cached_property
     def _link_bytes(self) -> np.ndarray:

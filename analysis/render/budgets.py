@@ -49,6 +49,8 @@ def pace(config: ConfigReport) -> str:
 def one_budget(config: ConfigReport, brief: bool) -> list[Block]:
     step, intervals = config.mean_ms, config.intervals.budget_ms
     measured = {cause: spent for cause, spent in config.budget_ms.items() if spent is not None}
+    if not measured:
+        return [Text(pace(config))]
     rows: list[list[Cell]] = [
         [
             cause_text(cause),
@@ -118,7 +120,7 @@ def _with_change(value: float | None, change: float | None, scale: float) -> str
 
 
 def budgets(configs: Sequence[ConfigReport], brief: bool) -> list[Block]:
-    ran = [config for config in in_order(configs) if config.repeats]
+    ran = [config for config in in_order(configs) if total(config.budget_ms) is not None]
     if not ran:
         return []
     scale = ran[0].mean_ms

@@ -89,7 +89,7 @@ class _Rank:
                 if action == "wait":
                     yield from self._wait(place, totals, value)
             length = self.now - began - totals["validation_ns"]
-            row = {"warmup": False, "samples": 8, "start_ns": self.clock(began), "step_ns": length}
+            row = {"warmup": step < 2, "samples": 8, "start_ns": self.clock(began), "step_ns": length}
             self.rows["steps"].append(place | totals | row)
 
     def _work(self, place, totals, part, ms, stage, microbatch):
