@@ -121,16 +121,17 @@ def _collectives(own: pd.DataFrame, places: pd.DataFrame, groups: dict[str, Grou
     rows["seq"] = rows["step"] * 2**20 + rows.groupby(["step", "group"]).cumcount()
 
     rows = rows.sort_values(["end", "start"])
-    work = own[own["optype"].isin(WORK)]
-    busy_until = np.append(0, work["end"].cummax())[np.searchsorted(work["start"], rows["end"])]
+    # The times have only seven digits, so neighbours overlap a little. Work is placed before or after by its middle.
+    work = own[own["optype"].isin(WORK) & (own["end"] > own["start"])]
+    earlier = np.searchsorted((work["start"] + work["end"]) // 2, rows["end"])
+    busy_until = np.append(0, work["end"].cummax())[earlier]
+    over = np.minimum(rows["end"], np.append(work["start"], own["end"].max())[earlier])
     together = rows.duplicated(["start", "end"])  # a send and a receive in one batch
-    free = np.maximum(np.maximum(rows["start"], busy_until), rows["end"].shift(fill_value=0))
-    rows["exposed_ns"] = (rows["end"] - free).clip(lower=0)
+    free = np.maximum(np.maximum(rows["start"], busy_until), over.shift(fill_value=0))
+    rows["exposed_ns"] = (over - free).clip(lower=0)
     rows["start_ns"] = free.mask(together, free.shift(fill_value=0))
-    model = work[work["optype"] != "gc"]
-    done = np.append(0, (model["end"] - model["start"]).cumsum())
-    before_step = done[np.searchsorted(model["step"], rows["step"])]
-    rows["model_ns"] = done[np.searchsorted(model["start"], rows["start_ns"])] - before_step
+    done = np.append(0, ((work["end"] - work["start"]) * (work["optype"] != "gc")).cumsum())
+    rows["model_ns"] = done[earlier] - done[np.searchsorted(work["step"], rows["step"])]
     rows["launch_time_ns"] = rows["start"]
     columns = ["step", "group", "seq", "kind", "group_size", "start_ns", "launch_time_ns", "exposed_ns", "model_ns"]
     return rows[columns]

@@ -1,0 +1,1 @@
+"""Accuracy of verdicts on sharded and pipelined jobs."""
