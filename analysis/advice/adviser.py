@@ -16,7 +16,7 @@ from ..predict.sharded import model_of
 from . import words
 from .bounds import ALIKE, is_timed, max_gain_ms, state_the_bound
 from .choice import Choice, choose, unchecked
-from .conflicts import reconcile
+from .conflicts import reconcile, withdraw
 from .edits import Script
 from .opening import opening
 from .sweep import Sweep
@@ -106,7 +106,10 @@ class Adviser:
 def _apply(finding: Finding, known: _Known) -> None:
     """`known` may be another repeat's, whose gains grow with the stake."""
     scale, choice = (finding.at_stake_ms or 0) / known.stake_ms if known.stake_ms else 0, known.choice
-    finding.settings, finding.rejected = dict(choice.settings), [choice.rejected] if choice.rejected else []
+    if choice.settings:
+        finding.settings = dict(choice.settings)
+    else:
+        withdraw(finding, choice.rejected)
     finding.max_gain_ms = known.max_gain_ms and scale * known.max_gain_ms
     state_the_bound(finding)
     if choice.gain_ms is not None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stallscope.schema import Settings
 from stallscope.schema.report import Finding
 
+from .. import wording
 from ..data.trial import StoredTrial
 from ..predict import question
 from ..predict.model import StepModel
@@ -58,10 +59,21 @@ def _own_choice(model: StepModel, finding: Finding) -> Choice:
         return unchecked(finding, model.recording.trial)
     if is_about_workers(settings):
         return Choice({})
+    if "storage.cache" in settings and (size := _beyond_memory(model)):
+        return _rejected(model, settings, f"is not possible: its {wording.size(size)} are more than the node's memory")
     if finding.at_stake_ms:
         return _checked(model, settings)
     harmless = likely_gain_ms(model, Scenario(settings)) > -TIE * model.recorded_ms  # it is there to save memory
     return Choice(settings) if harmless else _rejected(model, settings, "would slow the step")
+
+
+def _beyond_memory(model: StepModel) -> float | None:
+    """The bytes that all ranks read in an epoch, if a node cannot hold them. Shuffling gives each node all in time."""
+    recording = model.recording
+    batch_bytes = recording.mean("fetch_bytes") / max(recording.mean("batches"), 1e-9)
+    size = batch_bytes * (recording.loader.get("batches_per_epoch") or 0) * (recording.loader.get("shards") or 1)
+    memories = [memory for machine in recording.trial.machines if (memory := machine.get("memory_bytes"))]
+    return size if size > min(memories, default=size) else None
 
 
 def _workers(model: StepModel, findings: Sequence[Finding]) -> tuple[Finding | None, Choice]:

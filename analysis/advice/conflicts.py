@@ -8,6 +8,7 @@ from stallscope.schema.report import Finding
 from ..data.trial import StoredTrial
 from .bounds import state_the_bound
 from .in_force import PERSISTENT, PREFETCH, WORKERS, in_force
+from .words import IN_ACTION
 
 # Findings that advise using less memory, and the settings that must then not be raised.
 _SHORT_OF_MEMORY = {
@@ -38,6 +39,8 @@ def disagree(first: Settings, second: Settings) -> bool:
 
 def withdraw(finding: Finding, reason: str | None = None) -> None:
     """Takes a finding's settings away. The gain that is left to state is the upper bound."""
+    if reason and finding.settings.keys() - IN_ACTION:  # its own text advises them
+        finding.next_step = f"The usual remedy is not advised here. {reason}"
     finding.settings = {}
     state_the_bound(finding)
     finding.rejected = [*finding.rejected, reason] if reason else finding.rejected

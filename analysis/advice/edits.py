@@ -63,7 +63,7 @@ _IN_WORDS = {
     "network.compression": "Once the model is wrapped in DDP, call its register_comm_hook(None, {value}_compress_hook)."
     " The hook is in torch.distributed.algorithms.ddp_comm_hooks.default_hooks.",
     "cpu.affinity": "In the job's launch, remove any taskset or numactl, and give srun --cpu-bind=none.",
-    "storage.cache": "Read the data set's files once on each node before training, if they fit in its memory.",
+    "storage.cache": "Read its files once on each node before training, and leave memory free to hold them.",
     "compute.autocast": 'Call the model inside `with torch.autocast("{device}", dtype=torch.bfloat16):`, '
     "and call .float() on its output before the loss.",
     "compute.compile": "Call model.compile() once the model is built. With DDP, do so before the model is wrapped.",

@@ -20,7 +20,7 @@ class Sweep:
 
     def __init__(self, configs: Sequence[ConfigReport], repeats: Repeats, trials: Mapping[str, StoredTrial]) -> None:
         self._configs, self._repeats, self._trials = [each for each in configs if each.id in trials], repeats, trials
-        self._alike: dict[frozenset[str], dict[object, list[ConfigReport]]] = {}
+        self._alike: dict[frozenset[str], dict[str, list[ConfigReport]]] = {}
 
     def check(self, config: ConfigReport, finding: Finding) -> None:
         """Withdraws the finding's settings, or gives them their measured gain, where other configs tried them."""
@@ -55,14 +55,21 @@ class Sweep:
                     yield other, False
 
     def _differing_in(self, config: ConfigReport, keys: frozenset[str]) -> list[ConfigReport]:
-        def rest(each: ConfigReport) -> object:
-            return frozenset((key, value) for key, value in each.settings.items() if key not in keys)
-
+        """The configs that differ from this one in these settings alone, or in flags of the script that carry them."""
         if keys not in self._alike:
-            self._alike[keys] = defaultdict(list)
+            free, groups = keys.union(*map(self._flags_for, keys)), defaultdict(list)
             for each in self._configs:
-                self._alike[keys][rest(each)].append(each)
-        return [each for each in self._alike[keys][rest(config)] if each is not config]
+                groups[frozenset(item for item in each.settings.items() if item[0] not in free)].append(each)
+            self._alike[keys] = {each.id: group for group in groups.values() for each in group}
+        return [each for each in self._alike[keys][config.id] if each is not config]
+
+    def _flags_for(self, key: str) -> set[str]:
+        """Such as `args.workers`, where its value is the number of workers in every config that has it."""
+        seen = [(config.settings, self._value(config, key)) for config in self._configs if config.repeats]
+        if len({value for _, value in seen}) < 2:
+            return set()
+        flags = {flag for settings, _ in seen for flag in settings if flag.startswith("args.")}
+        return {flag for flag in flags if all(settings.get(flag, value) == value for settings, value in seen)}
 
     def _changes(self, config: ConfigReport, other: ConfigReport, settings: Settings) -> Settings:
         values = {

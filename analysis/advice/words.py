@@ -9,6 +9,7 @@ from .. import wording
 from ..data.trial import StoredTrial
 from .in_force import PERSISTENT, WORKERS, data_loaders, in_force
 
+IN_ACTION = {WORKERS, PERSISTENT, "network.compression", "storage.cache"}  # a finding's own text says any other
 _CHANGES = {
     "random stream": "This shifts the random stream, so a seeded run will not repeat its earlier numbers.",
     "mathematics": "This changes the training's mathematics. Check that the model still converges.",
@@ -20,6 +21,12 @@ _ALONG_WITH = {
     "batch.per_rank": "An epoch has fewer steps with a larger batch, so revisit the learning rate and its schedule.",
     "compute.compile": "Compiling adds to start-up, and happens again for inputs of new shapes.",
     "cpu.gc_interval": "Objects in reference cycles now live until the next collection. Watch the job's memory.",
+}
+_NAMES = {
+    PERSISTENT: "Persistent workers",
+    "network.compression": "Sending gradients in 16 bits",
+    "storage.cache": "Keeping the data set in the page cache",
+    "cpu.affinity": "Allowing all cores",
 }
 _ITERABLE = "Each worker iterates the whole IterableDataset, unless that splits its samples by get_worker_info()."
 _GAINS = {
@@ -46,6 +53,8 @@ def action(settings: Settings, trial: StoredTrial) -> str:
         sentences.append("Keep the workers alive between epochs.")
     if settings.get("network.compression") in ("fp16", "bf16"):
         sentences.append("Send the gradients in 16 bits.")
+    if settings.get("storage.cache") == "warm":
+        sentences.append("Keep the data set in the node's page cache.")
     return " ".join(sentences)
 
 
@@ -53,9 +62,7 @@ def named(settings: Settings, trial: StoredTrial) -> str:
     """As the subject of a sentence."""
     if WORKERS in settings:
         return "More workers" if int(settings[WORKERS] or 0) > int(in_force(trial, WORKERS) or 0) else "Fewer workers"
-    if PERSISTENT in settings:
-        return "Persistent workers"
-    return "Sending gradients in 16 bits" if "network.compression" in settings else wording.assignments(settings)
+    return next((name for key, name in _NAMES.items() if key in settings), wording.assignments(settings))
 
 
 def consequences(settings: Settings, trial: StoredTrial) -> list[str]:

@@ -48,7 +48,8 @@ def lines(advice: Advice) -> list[tuple[str, str]]:
     rest += [("Note", " ".join(advice.consequences))] if advice.consequences else []
     if settings := advice.settings:
         words = (word for key, value in settings.items() for word in ("--set", f"{key}={wording.value_text(value)}"))
-        rest.append(("Try", f"stallscope run {shlex.join(words)} SCRIPT"))
+        data = " --data PATH" * ("storage.cache" in settings)
+        rest.append(("Try", f"stallscope run {shlex.join(words)}{data} SCRIPT"))
     return [("Do", advice.action), *(rest + edits if diffs(advice.edits) else edits + rest)]
 
 

@@ -18,6 +18,7 @@ class Job:
     cores: int = 16
     steps: int = 100
     batch: int = 8
+    threads: int = 1
     forward: float = 10
     backward: float = 20
     decode: float = 0
@@ -108,7 +109,7 @@ def _record(job, rank):
         "backend": "nccl" if job.gpu else "gloo",
         "startup_ns": {},
         **({"gpu": {"least_launch_ns": job.host_work[0] * MS}} if job.host_work else {}),
-        "cpu": {"affinity": list(range(job.cores)), "threads": 1, "quota": None, "boot_id": job.boot_id},
+        "cpu": {"affinity": list(range(job.cores)), "threads": job.threads, "quota": None, "boot_id": job.boot_id},
         "read_limit": job.read_limit,
         "loaders": [loader | job.loader],
         "models": [model | job.model],

@@ -12,7 +12,8 @@ from stallscope.analysis.predict.replay import Batch, Pipeline, Rank, StepDemand
 from stallscope.analysis.render import document, markdown, spreadsheet, terminal
 from stallscope.analysis.report.build import report_on
 from stallscope.schema import FORMAT
-from stallscope.store.files import create_run
+from stallscope.store.files import create_run, write_json
+from stallscope.store.layout import RunFolder
 from tests.support.made_up import Job, write, write_trial
 
 WORKERS, HALF = "loader.num_workers", {"network.compression": "fp16"}
@@ -92,6 +93,27 @@ def test_what_the_sweep_measured_as_worse_is_withdrawn_from_the_config_and_its_t
         (found,) = entry.findings
         assert not found.settings and "workers" not in found.next_step and found.gain_basis == "upper bound"
         assert found.rejected == [f"Config c01 tried {WORKERS}={tried}, and took 30% more time."]
+
+
+def test_a_flag_that_sets_the_workers_counts_as_having_tried_them(tmp_path):
+    tried = replace(WAITING, remote=120, loader={"num_workers": 3})
+    made = swept(tmp_path, ({"args.j": 0}, WAITING), ({"args.j": 3}, tried))
+    assert "took 30% more time" in made.configs[0].findings[0].rejected[0]
+
+
+def test_a_finding_whose_own_text_advises_a_withdrawn_setting_no_longer_does(tmp_path):
+    crowded = Job(per_host=2, cores=1, steps=20, neighbours=30, threads=4)
+    before = swept(tmp_path / "alone", ({}, crowded)).configs[0].advice[0]
+    assert before.settings == {"cpu.threads": 1} and before.gain is None  # spinning threads hide part of their cost
+    made = swept(tmp_path / "swept", ({}, crowded), ({"cpu.threads": 1}, replace(crowded, forward=25)))
+    assert made.configs[0].advice[0].action.startswith("The usual remedy is not advised here. Config c01 tried")
+
+
+@pytest.mark.parametrize(("memory", "settings"), [(10**10, {"storage.cache": "warm"}), (10**8, {})])
+def test_the_page_cache_is_advised_only_where_the_data_fits(tmp_path, memory, settings):
+    write(tmp_path, Job(steps=20, disk=50, loader={"batches_per_epoch": 10**6}))
+    write_json(RunFolder(tmp_path).trial("c00-r0").machine("node-0"), {"host": "node-0", "memory_bytes": memory})
+    assert report_on(load_run(tmp_path)).configs[0].findings[0].settings == settings
 
 
 def test_a_gain_that_the_sweep_measured_takes_the_place_of_the_prediction(tmp_path):
