@@ -1,1 +1,1 @@
-"""torch.profiler traces -> a run folder."""
+"""torch.profiler traces or Flight Recorder dumps -> a run folder."""

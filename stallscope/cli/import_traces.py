@@ -7,15 +7,23 @@ from typing import Annotated
 
 import typer
 
+from stallscope.redact import printable
+
 
 def import_traces(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Trace files (JSON or gzip) or folders.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Traces (JSON or gzip), dumps or folders.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write. It must be new or empty.")],
 ) -> None:
-    """Turn torch.profiler traces into a run folder, for report and compare."""
-    from stallscope.analysis.importer import run
+    """Turn torch.profiler traces, or the Flight Recorder dumps of a hung job, into a run folder."""
+    from stallscope.analysis.importer import dump_files, dumps, run
 
-    for launch in run.import_traces(paths, out, lambda text: print(text, file=sys.stderr)):
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+    if found := dump_files.find_dumps(paths):
+        hang = dumps.import_dumps(found, out, say)
+        print(f"Imported Flight Recorder dumps: {len(found)}. {printable(hang.summary) if hang else 'They show no hang.'}")
+    for launch in [] if found else run.import_traces(paths, out, say):
         steps = max(sum(len(window.numbers) for window in windows) for windows in launch.ranks.values())
         files = sum(map(len, launch.ranks.values()))
         print(f"Imported files: {files}, ranks: {len(launch.ranks)} of {launch.world_size}, steps: {steps}.")

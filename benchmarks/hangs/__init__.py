@@ -1,0 +1,1 @@
+"""Hangs with known ranks and lines, and slow jobs that are no hangs."""

@@ -1,0 +1,187 @@
+"""A training job with 50 ms steps, one rank of which misbehaves in one step. `# at: NAME` marks a fault's line."""
+
+import argparse
+import ctypes
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
+
+parser = argparse.ArgumentParser()
+parser.add_argument("fault")
+parser.add_argument("--rank", type=int, default=1)
+parser.add_argument("--folder", type=Path, required=True, help="gets the time of the fault")
+parser.add_argument("--style", choices=("ddp", "fsdp", "pipeline", "grid"), default="ddp")
+parser.add_argument("--cut", help="the command that cuts this rank's link")
+parser.add_argument("--slow", type=float, default=25, help="seconds that what is only slow takes")
+args = parser.parse_args()
+STEP_S, FAULT_STEP, STEPS, WIDTH = 0.05, 12, 18, 16
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+fault = args.fault if args.rank in (rank, -1) else None
+
+
+def note_time():
+    (args.folder / "began").write_text(str(time.time()))
+
+
+class Samples(Dataset):
+    def __len__(self):
+        return FAULT_STEP if fault == "uneven" else STEPS
+
+    def __getitem__(self, index):
+        if index == FAULT_STEP + 4 and fault in ("open", "worker_gil", "own_open"):
+            note_time()
+            if fault == "worker_gil":
+                ctypes.PyDLL(None).pause()  # at: worker_gil
+            os.mkfifo(path := args.folder / "sample.jpg")
+            path.read_bytes()  # at: open own_open
+        return torch.randn(4, WIDTH)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, batch):
+        time.sleep(STEP_S)
+        return self.layers(batch)
+
+
+class SlowToWrite:
+    def __reduce__(self):
+        time.sleep(args.slow)
+        return int, ()
+
+
+def lock_in_turn(first, second, both_hold):
+    with first:
+        both_hold.wait()
+        second.acquire()  # at: deadlock
+
+
+def hold_gil():
+    time.sleep(0.01)
+    ctypes.PyDLL(None).pause()  # at: gil gil_thread
+
+
+def slow_backend(graph, inputs):
+    time.sleep(args.slow)  # as when it waits for its compile workers
+    return graph.forward
+
+
+def evaluate_on_a_server():
+    time.sleep(args.slow)
+
+
+def misbehave():
+    match fault:
+        case "deadlock":
+            one, other, both_hold = threading.Lock(), threading.Lock(), threading.Barrier(2)
+            threading.Thread(target=lock_in_turn, args=(other, one, both_hold), name="logger", daemon=True).start()
+            lock_in_turn(one, other, both_hold)
+        case "gil":
+            hold_gil()
+        case "gil_thread":
+            threading.Thread(target=hold_gil, name="metrics", daemon=True).start()
+        case "regex":
+            re.match(r"(a+)+$", "a" * 64 + "b")  # at: regex
+        case "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)  # at: stop
+        case "poll":
+            while not (args.folder / "never").exists():
+                time.sleep(0.5)  # at: poll
+        case "pause":
+            time.sleep(args.slow)  # at: pause
+        case "extra":
+            dist.barrier()  # at: extra
+        case "cut":
+            subprocess.run(shlex.split(args.cut), check=True)
+        case "die":  # with its supervisor, and no packet says so
+            subprocess.run(shlex.split(args.cut), check=True)
+            os.killpg(0, signal.SIGKILL)
+        case "validation":
+            network.eval()
+            with torch.no_grad():
+                for _ in range(int(args.slow / STEP_S)):
+                    network(torch.randn(4, WIDTH))
+            network.train()
+        case "remote_validation":
+            evaluate_on_a_server()
+        case "checkpoint":
+            torch.save({"model": network.state_dict(), "rest": SlowToWrite()}, args.folder / "last.pt")
+        case "compile":
+            torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1))
+        case "metrics":
+            until = time.monotonic() + args.slow
+            while time.monotonic() < until:
+                sorted(range(10_000), key=str)
+
+
+def pipeline_passes(batch):
+    if rank:
+        dist.recv(batch, rank - 1)
+    output = network(batch.requires_grad_())
+    gradient = torch.ones_like(output)
+    if rank < world - 1:
+        dist.send(output.detach(), rank + 1)
+        dist.recv(gradient, rank + 1)
+    output.backward(gradient)
+    if rank:
+        dist.send(batch.grad, rank - 1)
+
+
+if fault == "start-up":
+    time.sleep(args.slow)
+model = network = Model()
+pair = None
+if args.style == "fsdp":
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*network.layers, network):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (world,)))
+elif args.style == "grid":  # ranks 0 and 1 are a pair, and 0 and 2 are replicas
+    mesh = dist.init_device_mesh("cpu", (world // 2, 2))
+    model, pair = DistributedDataParallel(network, process_group=mesh.get_group(0)), mesh.get_group(1)
+elif args.style == "ddp":
+    model = DistributedDataParallel(network)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+for step, batch in enumerate(DataLoader(Samples(), None, num_workers=2 * (args.fault in ("open", "worker_gil")))):
+    now = fault if step == FAULT_STEP else None
+    if now or (fault == "uneven" and step == FAULT_STEP - 1):
+        note_time()
+    if now == "skip_backward":
+        continue
+    if now:
+        misbehave()
+    if args.style == "pipeline":
+        pipeline_passes(batch)
+    else:
+        if pair and now != "skip_pair":
+            dist.all_reduce(batch, group=pair)
+        loss = model(batch).square().mean()
+        loss.backward()  # at: skip_pair
+        if args.fault == "other_kind":
+            if now:
+                dist.broadcast(loss.detach(), 0)  # at: other_kind
+            else:
+                dist.all_reduce(loss.detach())
+    optimizer.step()
+    optimizer.zero_grad()
+if fault == "skip_backward":
+    note_time()
+dist.barrier()  # at: uneven skip_backward
+dist.destroy_process_group()
