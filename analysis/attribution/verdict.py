@@ -140,6 +140,8 @@ def _caveats(trial: StoredTrial, budget: Budget, cause: str) -> Iterator[str]:
 
 
 def _reason_to_doubt(trial: StoredTrial, budget: Budget | None) -> str | None:
+    if trial.failure and trial.failure["kind"] == "hang" and not (trial.usable and budget):
+        return "the job hung"
     if not trial.usable:
         return "the trial failed"
     if blind := next((note for record in trial.ranks.values() for note in record.get("unsupported", [])), None):

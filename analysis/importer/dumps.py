@@ -89,7 +89,13 @@ def _snapshots(dumps: Mapping[int, Dump], listed: dict[str, list[int]], world_si
         for rank in ranks:
             own[rank][name] = ranks
     disputed = _first_disputed(dumps, members)
-    return {rank: _snapshot(rank, dump, own[rank], disputed) for rank, dump in dumps.items()}
+    snapshots = {rank: _snapshot(rank, dump, own[rank], disputed) for rank, dump in dumps.items()}
+    with_p2p = {entry.group for dump in dumps.values() for entry in dump.entries if entry.is_p2p}
+    for rank, dump in dumps.items():  # without an entry, such a group's count may be one of sends and receives
+        for name in with_p2p & snapshots[rank].collectives.groups.keys() - {entry.group for entry in dump.entries}:
+            group = snapshots[rank].collectives.groups[name]
+            group.launched = group.completed = None
+    return snapshots
 
 
 def _first_disputed(dumps: Mapping[int, Dump], members: Mapping[str, list[int]]) -> dict[str, int]:

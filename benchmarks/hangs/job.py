@@ -173,7 +173,7 @@ for step, batch in enumerate(DataLoader(Samples(), None, num_workers=2 * (args.f
         if pair and now != "skip_pair":
             dist.all_reduce(batch, group=pair)
         loss = model(batch).square().mean()
-        loss.backward()  # at: skip_pair
+        loss.backward()
         if args.fault == "other_kind":
             if now:
                 dist.broadcast(loss.detach(), 0)  # at: other_kind
@@ -183,5 +183,5 @@ for step, batch in enumerate(DataLoader(Samples(), None, num_workers=2 * (args.f
     optimizer.zero_grad()
 if fault == "skip_backward":
     note_time()
-dist.barrier()  # at: uneven skip_backward
+dist.barrier()  # at: uneven skip_backward skip_pair
 dist.destroy_process_group()

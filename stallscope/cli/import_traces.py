@@ -22,7 +22,9 @@ def import_traces(
 
     if found := dump_files.find_dumps(paths):
         hang = dumps.import_dumps(found, out, say)
-        print(f"Imported Flight Recorder dumps: {len(found)}. {printable(hang.summary) if hang else 'They show no hang.'}")
+        print(
+            f"Imported Flight Recorder dumps: {len(found)}. {printable(hang.summary) if hang else 'They show no hang.'}"
+        )
     for launch in [] if found else run.import_traces(paths, out, say):
         steps = max(sum(len(window.numbers) for window in windows) for windows in launch.ranks.values())
         files = sum(map(len, launch.ranks.values()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stallscope.schema.hangs import HangKind, Snapshot
 
 from .stacks import WAITING_FOR_A_LOCK
-from .waiting import Head, Snapshots, front, heads_of, lagging
+from .waiting import Head, Snapshots, front, heads_of, lagging, stopped_early
 
 _BY_STATE: dict[str, HangKind] = {
     "stopped": "stopped",
@@ -33,7 +33,9 @@ def faults_of(snapshots: Snapshots, world_size: int) -> list[Fault]:
     if link := _cut_link(snapshots):
         return [link]
     heads = heads_of(snapshots, world_size)
-    if faults := [fault for head in heads for fault in _faults_at(head, snapshots)]:
+    faults = [fault for head in heads for fault in _faults_at(head, snapshots)]
+    named = {rank for fault in faults for rank in fault.ranks + fault.others}
+    if faults := faults + [Fault("absent", [rank]) for rank in stopped_early(snapshots) if rank not in named]:
         return faults
     if unheard := sorted({rank for head in heads for node in head.nodes for rank in node.unheard}):
         cut_off = [rank for rank, each in snapshots.items() if each.connections.unreachable]
@@ -47,7 +49,7 @@ def _faults_at(head: Head, snapshots: Snapshots) -> list[Fault]:
     if len(head.nodes) > 1:
         return _in_cycle(head, snapshots)
     if first.state != "waiting":
-        bystander = first.state in ("exited", "idle") and not head.awaited
+        bystander = first.state in ("exited", "idle") and not (head.awaited or lagging(ranks, snapshots, snapshots))
         return [] if bystander else [_of_one_rank(first, snapshots)]
     if head.nodes[0].unheard:
         return []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.schema.hangs import Snapshot
+from stallscope.schema.hangs import Snapshot, gives_suspicion
 from stallscope.store.spool_records import read_record, read_records, steps_done
 
 from . import inquiry, kernel
@@ -16,6 +16,7 @@ from .pause import Pause
 
 LOOK_EVERY_S = 1.0
 _LONGEST_GAP_S = 5.0  # after a longer one the monitor itself was suspended, and most likely the job with it
+_RELAX_AFTER_S, _RELAXED_S = 30.0, 3.0  # ranks may wait for hours for one that validates
 _ASK_AFTER_S = 2.0
 _LOOKS_TO_JUDGE = 3
 _FIND_RANKS_EVERY_S = 10.0
@@ -51,10 +52,7 @@ class RankMonitor:
 
     @property
     def suspicious(self) -> bool:
-        """Whether it has reason to ask what the other ranks are doing."""
-        return self.overdue or (
-            self.stalled and self._pause is not None and self._pause.state in ("waiting", "stopped")
-        )
+        return self._pause is not None and gives_suspicion(self._pause.state, self.stalled, self.overdue)
 
     def is_due(self, now: float) -> bool:
         """Count its steps, and say whether it has made none for long enough to be asked why."""
@@ -126,10 +124,12 @@ class Monitor:
         self._read_clock_at = time.monotonic()
         self._found_at = 0.0
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """False where it is too soon to look again."""
         clock = time.monotonic()
-        if clock - self._read_clock_at < LOOK_EVERY_S / 2:
-            return
+        relaxed = self.ranks and all(self.now - each.progressed_at > _RELAX_AFTER_S for each in self.ranks.values())
+        if clock - self._read_clock_at < (_RELAXED_S if relaxed else LOOK_EVERY_S) - LOOK_EVERY_S / 2:
+            return False
         self.now += min(clock - self._read_clock_at, _LONGEST_GAP_S)
         self._read_clock_at = clock
         due = [each for each in self.ranks.values() if each.is_due(self.now)]
@@ -139,6 +139,7 @@ class Monitor:
         replies = inquiry.ask(self._spool, [each.pid for each in due])
         for each in due:
             each.look(replies.get(each.pid), self.now)
+        return True
 
     def snapshots(self, *, in_full: bool = False) -> dict[int, Snapshot]:
         return {

@@ -13,6 +13,7 @@ from .inquiry import Reply, Stack
 from .stacks import WAITING_FOR_A_LOCK, activity_in, waits_for_peers
 
 START_UP_STEPS = 2  # the first builds much lazily, and DDP rebuilds its buckets in the second
+_SHORTEST_S = 0.5  # a rank that validates is always in a new pause, which is not worth a closer look
 _MISSES = 3  # questions in a row without an answer, after which Python does not run in a process
 _READ_FROM_OUTSIDE_EVERY_S = 10
 # Above what the tracer's own threads and an idle backend use.
@@ -88,6 +89,8 @@ class Pause:
 
     def look(self, reply: Reply | None, now: float, *, at_workers: bool) -> None:
         self.rank.update(reply, now)
+        if now - self.began < _SHORTEST_S:
+            return
         self.looks += 1
         family = kernel.family(self.rank.pid)
         asked = [pid for pid in family[1:] if at_workers or pid == self.awaited_worker]

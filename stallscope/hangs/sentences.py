@@ -1,6 +1,6 @@
 """A hang in words."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
 
@@ -30,7 +30,7 @@ NEXT_STEPS: dict[HangKind, str] = {
     "exited": "See in its log why it left the training loop before the others.",
     "silent": "Check that its host is up, and that it can write to the run folder.",
     "link": "Check that host, its network interface and its switch port.",
-    "absent": "Check its log and its GPU (`nvidia-smi`, Xid errors in `dmesg`). Under `stallscope trace` a hang also "
+    "absent": "Check the log and the GPU of each such rank (`nvidia-smi`, Xid errors in `dmesg`). Under `stallscope trace` a hang also "
     "shows each rank's stack.",
     "transfer": "Check the network and the GPUs: NCCL_DEBUG=WARN, Xid errors in `dmesg`, and `stallscope doctor`.",
 }
@@ -50,7 +50,8 @@ def summary(faults: Sequence[Fault], waiting: Sequence[int], missing: Sequence[i
     if rest := [rank for ranks in list(alike.values())[_MOST_SENTENCES:] for rank in ranks]:
         sentences[_MOST_SENTENCES:] = [_sentence(rest, "{is} stuck too.")]
     guilty = {rank for fault in faults for rank in fault.ranks}
-    if waiting and guilty:
+    told = {rank for fault in faults if fault.kind == "mismatch" for rank in fault.others}
+    if guilty and (waiting := [rank for rank in waiting if rank not in told]):
         victims = f"{{waits}} for {'it' if len(guilty) == 1 else 'them'}{_inside(waiting, snapshots)}."
         sentences.append(_sentence(waiting, victims))
     if unheard := [rank for rank in missing if rank not in guilty]:
@@ -152,17 +153,19 @@ def _mismatch(fault: Fault, snapshots: Snapshots) -> str:
 
 
 def _absent(fault: Fault, snapshots: Snapshots) -> str:
-    """Names the oldest collective that another rank waits in, and that this one has not launched."""
+    """Names the oldest collective that another rank has pending, and that this one has not launched."""
     own = snapshots[fault.ranks[0]]
-    text = "{has} stopped taking part in collectives"
-    for other in snapshots.values():
-        for operation in front(other):
-            group = own.collectives.groups.get(operation.group)
-            if group and not operation.is_p2p and (group.launched or 0) < (operation.number or 0):
-                name = f"{_kind(operation.kind)} number {operation.number} of {_group(other, operation.group)}"
-                text = f"never launched {name}"
-                return text + "." if own.state == "idle" else f"{text}, and {{its}} earlier collectives never finished."
-    return f"{text}."
+    lacking = [
+        (position, other.rank, operation)
+        for other in snapshots.values()
+        for position, operation in enumerate(other.collectives.pending)
+        if (group := own.collectives.groups.get(operation.group)) and not operation.is_p2p
+        if (group.launched or 0) < (operation.number or 0)
+    ]
+    if not lacking:
+        return "{has} stopped taking part in collectives."
+    operation = min(lacking)[2]
+    return f"never launched {_kind(operation.kind).removeprefix('a ')} number {operation.number} of {_group(own, operation.group)}."
 
 
 def _link(fault: Fault, snapshots: Snapshots) -> str:
@@ -179,10 +182,9 @@ def _link(fault: Fault, snapshots: Snapshots) -> str:
 
 
 def _inside(ranks: Collection[int], snapshots: Snapshots) -> str:
-    names = list(dict.fromkeys(_operation(snapshots[rank]) for rank in ranks if front(snapshots[rank])))
-    if not names:
-        names = list(dict.fromkeys(name for rank in ranks if (name := _operation(snapshots[rank]))))
-    return f" in {' or '.join(names[:_MOST_SENTENCES])}" if names else ""
+    counts = Counter(filter(None, (_operation(snapshots[rank]) for rank in ranks)))
+    names = [name for name, _ in counts.most_common(_MOST_SENTENCES)]
+    return f" in {' or '.join(names)}" if names else ""
 
 
 def _operation(snapshot: Snapshot) -> str:

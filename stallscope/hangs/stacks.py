@@ -81,7 +81,7 @@ def activity_in(frames: Sequence[Frame]) -> Activity | None:
             return "compiling"
         if frame.within(*_SAVERS):
             return "checkpoint"
-        if frame.within(*_ACTIVATION_CHECKPOINTS):
+        if frame.within(*_ACTIVATION_CHECKPOINTS) or frame.function.rpartition(".")[2].startswith("train"):
             return None
         if frame.origin != LIBRARY:
             words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", frame.function)}

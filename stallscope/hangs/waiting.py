@@ -66,6 +66,29 @@ def lagging(ranks: Collection[int], peers: Collection[int], snapshots: Snapshots
     ]
 
 
+def stopped_early(snapshots: Snapshots) -> list[int]:
+    """Ranks that stopped launching work sooner than most of a group that is held at the same point as they are.
+
+    A host runs ahead of its GPU, so the wait that they share does not explain it: this is a second fault, which the
+    first hides. It is looked for only in dumps, since a live snapshot shows what the host does.
+    """
+    counts: dict[tuple[str, str, int | None], dict[int, int]] = defaultdict(dict)
+    for rank, snapshot in snapshots.items():
+        for held_at in front(snapshot)[:1] if snapshot.host is None else ():
+            for name, group in snapshot.collectives.groups.items():
+                if group.launched is not None:
+                    counts[name, held_at.kind, held_at.number][rank] = group.launched
+    found = set()
+    for (name, _, _), launched in counts.items():
+        pending = sorted(
+            count for rank, count in launched.items() if snapshots[rank].collectives.groups[name].completed != count
+        )
+        most = (len(launched) + 1) // 2
+        if len(launched) > 1 and len(pending) >= most:
+            found |= {rank for rank, count in launched.items() if count < pending[-most]}
+    return sorted(found)
+
+
 def front(snapshot: Snapshot) -> list[Operation]:
     """The operation that holds a rank, or the batch of sends and receives."""
     pending = snapshot.collectives.pending if snapshot.state == "waiting" else []

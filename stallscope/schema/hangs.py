@@ -110,7 +110,16 @@ class Snapshot(Struct, kw_only=True):
     awaited_worker: int | None = None  # a process id
     collectives: Collectives = field(default_factory=Collectives)
     connections: Connections = field(default_factory=Connections)
-    note: str | None = None  # why evidence is missing
+    note: str | None = None  # a sentence to add where this rank is at fault
+
+    @property
+    def suspicious(self) -> bool:
+        return gives_suspicion(self.state, self.stalled, self.overdue)
+
+
+def gives_suspicion(state: State, stalled: bool, overdue: bool) -> bool:
+    """Whether a rank has reason to ask what the others are doing."""
+    return overdue or (stalled and state in ("waiting", "stopped"))
 
 
 class StackGroup(Struct, kw_only=True):

@@ -49,7 +49,8 @@ class Judge:
         if now - self._listened_at >= _LISTEN_EVERY_S and len(monitor.ranks) < monitor.world_size:
             self._called, self._listened_at = roll.files.roll_is_called(), now
         if not (suspicious or self._called):
-            return roll.withdraw()
+            roll.withdraw()
+            return
         snapshots = monitor.snapshots()
         for snapshot in snapshots.values() if len(snapshots) < monitor.world_size else ():
             roll.publish(snapshot, now)

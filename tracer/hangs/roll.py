@@ -28,6 +28,7 @@ class Roll:
         self._published: dict[int, tuple[object, float]] = {}
         self._read: dict[int, tuple[bytes, Snapshot, float]] = {}
         self._called_at: float | None = None
+        self._led_until = 0.0
         self._unfinished: int | None = None  # a rank that was not yet overdue at the last reading
 
     def publish(self, snapshot: Snapshot, now: float) -> None:
@@ -59,9 +60,12 @@ class Roll:
         self._called_at, self._unfinished = None, None
 
     def leads(self, own: int, world_size: int, now: float) -> bool:
-        """Whether no lower rank has stalled. Most ranks find that out from the first file."""
-        lower = (_rank_of(path) for path in self.files.stalls() if _rank_of(path) < own)
-        return not any((found := self._fresh(rank, world_size, now)) and found.stalled for rank in lower)
+        """Whether no lower rank has a suspicion. The others ask only now and then, to spare the storage."""
+        if now >= self._led_until:
+            lower = (self._fresh(rank, world_size, now) for rank in map(_rank_of, self.files.stalls()) if rank < own)
+            if any(each and each.suspicious for each in lower):
+                self._led_until = now + _RENEW_EVERY_S
+        return now >= self._led_until
 
     def gather(self, own: dict[int, Snapshot], world_size: int, now: float) -> dict[int, Snapshot] | None:
         """All ranks' snapshots but for those that are silent. None while one makes progress, or may yet answer."""
@@ -76,6 +80,8 @@ class Roll:
         waited_s = self._call(now)
         if waited_s < _answer_s(world_size):
             return None
+        if any(self._was_saving(rank, now) for rank in missing):
+            return None
         for rank in missing:
             try:
                 record = read_json(self.files.trial.rank_record(rank))
@@ -85,6 +91,14 @@ class Roll:
             else:
                 found |= _by_record(rank, record)
         return found
+
+    def _was_saving(self, rank: int, now: float) -> bool:
+        """A checkpoint can keep its host's other writes from the shared storage."""
+        return (
+            rank in self._read
+            and self._read[rank][1].activity == "checkpoint"
+            and now - self._read[rank][2] < PATIENT_S
+        )
 
     def _call(self, now: float) -> float:
         """Gives the time since the roll was first called."""

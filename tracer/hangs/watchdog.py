@@ -70,7 +70,8 @@ class Watchdog:
         began = time.monotonic()
         while not self._ended.wait(max(0.3, began + LOOK_EVERY_S - time.monotonic())):
             began = time.monotonic()
-            monitor.look()
+            if not monitor.look():
+                continue
             with suppress(OSError):  # `--out` may come back
                 judge.look()
                 if self._exit_on_hang and judge.must_end():
