@@ -30,8 +30,8 @@ NEXT_STEPS: dict[HangKind, str] = {
     "exited": "See in its log why it left the training loop before the others.",
     "silent": "Check that its host is up, and that it can write to the run folder.",
     "link": "Check that host, its network interface and its switch port.",
-    "absent": "Check the log and the GPU of each such rank (`nvidia-smi`, Xid errors in `dmesg`). Under `stallscope trace` a hang also "
-    "shows each rank's stack.",
+    "absent": "Check the log and the GPU of each such rank (`nvidia-smi`, Xid errors in `dmesg`). Under "
+    "`stallscope trace` a hang also shows each rank's stack.",
     "transfer": "Check the network and the GPUs: NCCL_DEBUG=WARN, Xid errors in `dmesg`, and `stallscope doctor`.",
 }
 
@@ -165,7 +165,8 @@ def _absent(fault: Fault, snapshots: Snapshots) -> str:
     if not lacking:
         return "{has} stopped taking part in collectives."
     operation = min(lacking)[2]
-    return f"never launched {_kind(operation.kind).removeprefix('a ')} number {operation.number} of {_group(own, operation.group)}."
+    kind = operation.kind.replace("_", "-")
+    return f"never launched {kind} number {operation.number} of {_group(own, operation.group)}."
 
 
 def _link(fault: Fault, snapshots: Snapshots) -> str:
