@@ -1,4 +1,4 @@
-"""python -m benchmarks.lines [--runs DIR] [--scripts DIR] [NAME...]
+"""python -m benchmarks.lines [--runs DIR] [--scripts DIR] [--only TEXT] [NAME...]
 
 A line that ends in `# GUILTY` is a case; a name after the mark is the script's argument. Run folders are kept in
 `--runs`, and a case that has one there is only scored again. `--scripts` adds a folder of other such scripts.
@@ -40,6 +40,13 @@ def cases_in(folder: Path) -> list[Case]:
     ]
 
 
+def healthy_ms(case: Case, out: Path) -> float:
+    """The step of the same job with a worker that has no fault."""
+    if not out.exists():
+        run_job(case.script, [out.name], out, steps=None, warmup=WARMUP)
+    return build_report(out)["trials"][0]["step_ms"]
+
+
 def score(case: Case, out: Path) -> tuple[int | None, float | None]:
     """The guilty line's position in the report, from 1, and its time's relative error where that is known."""
     trial = build_report(out)["trials"][0]
@@ -49,6 +56,8 @@ def score(case: Case, out: Path) -> tuple[int | None, float | None]:
     logs = "".join(log.read_text() for log in out.glob("trials/*/logs/*.log"))
     timed = [ms for ms in map(float, re.findall(r"TRUTH (\S+)", logs)) if ms]
     ms, truth = lines[position - 1]["ms"] if position else 0, fmean(timed) if timed else None
+    if case.name.startswith("worker_"):  # the rank also loses its core to the worker, and waits for its peer's
+        truth = trial["step_ms"] - healthy_ms(case, out.with_name("worker_healthy"))
     print(
         f"{case.name:20} place {position or '-':<2} {ms:6.1f} ms of {f'{truth:.1f}' if truth else '?':>5}",
         f"in {trial['step_ms'] or 0:4.0f}  {trial['verdict']['cause'] or 'no verdict':15}",
@@ -62,13 +71,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--runs", type=Path)
     parser.add_argument("--scripts", type=Path)
+    parser.add_argument("--only", default="")
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     runs = options.runs or Path(tempfile.mkdtemp(prefix="stallscope-lines-"))
     cases = cases_in(Path(__file__).with_name("scripts")) + (cases_in(options.scripts) if options.scripts else [])
     scores = []
     for case in cases:
-        if options.names and case.name not in options.names:
+        if options.only not in case.name or (options.names and case.name not in options.names):
             continue
         if not (out := runs / case.name).exists():
             importlib.import_module(_PRELOADED.get(case.script.stem, "torch"))

@@ -9,7 +9,6 @@ import re
 import threading
 import time
 import zlib
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -104,8 +103,7 @@ if FAULT == "gil" and rank == 1:
 litter = [[k] for k in range(200_000 * (FAULT == "collect"))]
 
 for step in range(50):
-    with watch if FAULT.startswith("worker") else nullcontext():
-        inputs, labels = next(batches)
+    inputs, labels = next(batches)
     optimizer.zero_grad()
     logits = model(inputs)
     loss = torch.nn.functional.cross_entropy(logits, labels)
