@@ -11,6 +11,7 @@ from .finding import Evidence, finding
 from .places import at, place_of
 
 _ABOUT_SHAPES = ("size mismatch", "stride mismatch", ".size()", ".stride()")
+_MAY_END = " Recompiles that end early in a long job cost little: raise --warmup to measure past them."
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -25,7 +26,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         "recompiles",
         f"{_what_happened(log, failed, compile_ms)}{at(place, ' It is called at')}{'.' * bool(place)} "
         f"The guard that failed: {failed['guard'].rstrip('.')}.",
-        _advice(failed["guard"]),
+        _advice(failed["guard"]) + _MAY_END * (not log.get("gave_up")),
         function=failed["function"],
         guard=failed["guard"],
         steps=log.get("steps", []),
@@ -53,7 +54,5 @@ def _what_happened(log: Recompiles, failed: FailedGuard, compile_ms: float) -> s
 
 def _advice(guard: str) -> str:
     if any(words in guard for words in _ABOUT_SHAPES):
-        advice = "Pad the inputs to a few fixed shapes, or compile with dynamic=True or torch._dynamo.mark_dynamic."
-    else:
-        advice = "Keep what the guard checks the same in every step. Pass a number that changes as a tensor."
-    return f"{advice} Recompiles that end early in a long job cost little: raise --warmup to measure past them."
+        return "Pad the inputs to a few fixed shapes, or compile with dynamic=True or torch._dynamo.mark_dynamic."
+    return "Keep what the guard checks the same in every step. Pass a number that changes as a tensor."

@@ -111,7 +111,7 @@ def validate():
 
 
 if "setup_threads" in HABITS:
-    torch.set_num_threads(2 * CORES)
+    torch.set_num_threads(CORES)
     for _ in range(300):
         torch.ones(512, 512).exp()
     torch.set_num_threads(1)

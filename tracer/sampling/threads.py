@@ -31,6 +31,12 @@ def is_blocked(native_id: int, cpu_before_ns: int) -> bool:
     return False
 
 
+def set_name(name: str) -> None:
+    """Name the calling thread, as `top` shows it."""
+    with suppress(OSError), open("/proc/thread-self/comm", "w") as comm:
+        comm.write(name)
+
+
 def sleeps() -> int:
     """How often the calling thread has given up its core."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
