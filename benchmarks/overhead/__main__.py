@@ -1,4 +1,4 @@
-"""python -m benchmarks.overhead [short] [long] [memory] [gpu]
+"""python -m benchmarks.overhead [short] [long] [sharded] [memory] [gpu]
 
 The contenders run side by side under their real launchers, and take turns at a block of steps. So the machine's
 drift, which is larger than the effect, cancels within each round. `gpu` runs only when it is named, and
@@ -21,6 +21,7 @@ from statistics import fmean, median
 from typing import Any
 
 JOB = str(Path(__file__).with_name("job.py"))
+SHARDED_JOB = str(Path(__file__).with_name("sharded_job.py"))
 GPU_JOB = str(Path(__file__).with_name("gpu_job.py"))
 Ranks = list[Connection]
 
@@ -114,6 +115,15 @@ def long(scratch: Path) -> dict[str, bool]:
     }
 
 
+def sharded(scratch: Path) -> dict[str, bool]:
+    """FSDP2's own work makes up the rest of the step. On a machine where that takes longer, the limit is still 2 ms."""
+    with contending(["plain", "stallscope"], scratch, 30, 2, SHARDED_JOB) as jobs:
+        plain, added = added_ms(jobs, 1, 90)
+    cost = added["stallscope"]
+    text = f"on an FSDP2 step of {plain:.0f} ms with 24 blocks it adds {cost:.2f} ms, {cost / plain:.2%} (target 2%)"
+    return {text: cost < 0.02 * min(plain, 100)}
+
+
 def memory(scratch: Path) -> dict[str, bool]:
     with contending(["stallscope"], scratch, 0, 1) as jobs:
         resident = [block(jobs["stallscope"], 4999)["rss"] for _ in range(20)]
@@ -134,9 +144,9 @@ def gpu(scratch: Path) -> dict[str, bool]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (short, long, memory, gpu)}
+    parts = {part.__name__: part for part in (short, long, sharded, memory, gpu)}
     targets: dict[str, bool] = {}
-    for name in sys.argv[1:] or ("short", "long", "memory"):
+    for name in sys.argv[1:] or ("short", "long", "sharded", "memory"):
         with tempfile.TemporaryDirectory() as scratch:
             targets |= parts[name](Path(scratch))
     for text, met in targets.items():

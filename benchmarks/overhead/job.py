@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import Any
 
@@ -63,7 +64,11 @@ def main() -> None:
             nn.functional.cross_entropy(model(inputs), targets).backward()
             optimizer.step()
 
-    with Client(f"{args.socket}{dist.get_rank()}") as referee:
+    serve(f"{args.socket}{dist.get_rank()}", step)
+
+
+def serve(address: str, step: Callable[[], None]) -> None:
+    with Client(address) as referee:
         while count := referee.recv():
             step()  # the pause before it is not the tracer's doing
             began = time.perf_counter()

@@ -13,9 +13,9 @@ class Site(TypedDict):
 
 
 class Loader(TypedDict, total=False):
-    """A DataLoader, or a function that makes batches."""
+    """A DataLoader, a function that makes batches, or a library's iterator that the loop reads."""
 
-    kind: Literal["DataLoader", "function"]
+    kind: Literal["DataLoader", "function", "iterator"]
     site: Site | None
     dataset: str
     trains: bool

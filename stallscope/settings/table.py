@@ -24,6 +24,7 @@ class Setting:
 _NO_LOADER = "with no DataLoader"
 _NO_WORKERS = "with no loader workers"
 _NO_DDP = "with no DDP model"
+_NO_FSDP = "with no model under FSDP"
 _NO_TRAFFIC = "with no DDP model, or one rank"
 _NO_CUDA = "where CUDA is never used"
 _NO_NCCL = "under gloo"
@@ -173,6 +174,19 @@ _ROWS = (
         SWITCH,
         "`false` sends no gradients, to show a step without their traffic.",
         _NO_TRAFFIC,
+        "mathematics",
+    ),
+    Setting(
+        "fsdp.reshard_after_forward",
+        SWITCH,
+        "`false` keeps FSDP's gathered parameters until the backward pass: fewer all-gathers, and more memory.",
+        _NO_FSDP,
+    ),
+    Setting(
+        "fsdp.reduce_dtype",
+        choice("float32", "bfloat16", "float16", fp32="float32", bf16="bfloat16", fp16="float16"),
+        "The dtype in which FSDP reduces gradients.",
+        _NO_FSDP,
         "mathematics",
     ),
     Setting(

@@ -3,6 +3,7 @@
 from ..recording.session import Session
 from .backward import BackwardProbe
 from .batch_function import BatchFunctionProbe
+from .checkpoints import CheckpointProbe
 from .collectives import CollectiveProbe
 from .compiler import CompilerProbe
 from .fetches import Fetches
@@ -10,6 +11,7 @@ from .forward import ForwardProbe
 from .functional import FunctionalProbe
 from .guard import Guard, hide_from_compiler
 from .host import install_host_probes
+from .iterators import IteratorProbe
 from .join import JoinProbe
 from .loader import LoaderProbe
 from .modes import ModesProbe
@@ -25,17 +27,19 @@ from .warmup import WarmupProbe
 
 def install(session: Session, *, may_have_gpu: bool) -> None:
     fetches, waits = Fetches(session), waits_of(session)
-    forward = ForwardProbe(Guard(session, "forward"))
+    forward = ForwardProbe(Guard(session, "forward"), fetches)
     backward = BackwardProbe(Guard(session, "backward"), forward)
     probes = (
         LoaderProbe(Guard(session, "loader"), fetches),
         BatchFunctionProbe(Guard(session, "batch function", essential=False), fetches),
+        IteratorProbe(Guard(session, "iterator", essential=False), fetches),
         forward,
         backward,
         OptimizerProbe(Guard(session, "optimizer")),
         CollectiveProbe(Guard(session, "collective"), waits),
         FunctionalProbe(Guard(session, "functional collective"), waits),
         CompilerProbe(Guard(session, "torch.compile"), forward),
+        CheckpointProbe(Guard(session, "checkpoint", essential=False)),
         JoinProbe(Guard(session, "join"), waits),
         UnsupportedProbe(Guard(session, "parallelism")),
         ProcessProbe(Guard(session, "process", essential=False), waits),

@@ -63,7 +63,7 @@ class BackwardProbe:
         if self.reducer is not None:
             self.reducer.backward_ends(began)
         timeline.switch(LOSS if resumed == HOST else resumed)
-        if not timeline.batches:
+        if not self._forward.batches_counted_samples():
             timeline.totals[SAMPLES] += self._forward.input_rows
         self._forward.input_rows = 0
 

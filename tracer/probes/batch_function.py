@@ -23,6 +23,7 @@ from .guard import Guard
 from .tensors import tensors_in
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
+_GRAIN = os.path.join("grain", "_src")
 _MOST_ITEMS = 64
 _UNWRAPPABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -39,7 +40,8 @@ class BatchFunctionProbe:
         self.guard.session.after_steps(2, self.guard.protect(self._adopt))
 
     def _watch(self) -> None:
-        loaders = self.guard.session.record["loaders"]
+        # An iterator's items may be single samples, of which a function makes the batch.
+        loaders = [each for each in self.guard.session.record["loaders"] if each["kind"] != "iterator"]
         if not any(each["trains"] or each.get("background_thread") for each in loaders) and sys.getprofile() is None:
             self._watching = True
             sys.setprofile(self._see)
@@ -49,6 +51,8 @@ class BatchFunctionProbe:
             return
         code = frame.f_code
         if code.co_filename.startswith(_NOT_THE_USERS) or code.co_name.startswith("<") or "numpy" in code.co_filename:
+            return
+        if _GRAIN in code.co_filename:  # its iterators are timed already
             return
         try:
             if _is_batch(result) and not any(map(_is_model_or_output, frame.f_locals.values())):

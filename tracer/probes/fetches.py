@@ -24,6 +24,7 @@ class Fetches:
         self._session = session
         self._timeline = session.timeline
         self._after_stop = 0
+        self._counted_in_step = -1
         self._background = Background(session.timeline)
         session.before_step_is_stored.append(self._background.hand_over)
 
@@ -34,6 +35,10 @@ class Fetches:
         source = Source(len(loaders) - 1, facts)
         self._session.validation.sources.append(source)
         return source
+
+    def counted_samples(self) -> bool:
+        """Whether the open step's batches say how many samples it has. Otherwise the model's inputs do."""
+        return self._counted_in_step == self._session.steps_done
 
     def begin(self, source: Source, *, opening: bool = False) -> Token | None:
         session, timeline = self._session, self._timeline
@@ -65,7 +70,9 @@ class Fetches:
             tensors = tensors_in(batch)
             size = size_bytes(tensors)
             rows, stated = leading_size(tensors), source.facts["batch_size"]
-            timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
+            if (stated or rows) and source.facts["kind"] != "iterator":
+                timeline.totals[SAMPLES] += rows if not stated or 0 < rows <= stated else stated
+                self._counted_in_step = self._session.steps_done
         stall = timeline.stalls.pop(DATA, NO_STALL)
         timeline.batches.append(batch_row(_account(source, batch, start, wait, stall, size)))
         if batch is RAISED or batch is DROPPED:

@@ -13,14 +13,16 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ..recording.timeline import FORWARD, HOST, INPUT_ELEMENTS, LOSS, OPTIMIZER
+from .fetches import Fetches
 from .guard import Guard
 from .shapes import InputShapes
 from .tensors import leading_size, tensors_in
 
 
 class ForwardProbe:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, fetches: Fetches) -> None:
         self.guard = guard
+        self.batches_counted_samples = fetches.counted_samples
         self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
         self.input_rows = 0  # of the first training pass since the last backward pass
         self._session, self._timeline = guard.session, guard.session.timeline
@@ -82,7 +84,7 @@ class ForwardProbe:
             session.validation.training()
             inputs = tensors_in((args[1:], kwargs))
             self._timeline.totals[INPUT_ELEMENTS] += self._shapes.count(inputs)
-            if not self.input_rows and not self._timeline.batches:
+            if not self.input_rows and not self.batches_counted_samples():
                 self.input_rows = leading_size(inputs)
             return resumed, None
         session.validation.inferring()

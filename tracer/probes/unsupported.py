@@ -13,7 +13,7 @@ from .guard import RAISED, Guard
 # What it is called, and the module and class that it is built with. The one of torch's has no public class.
 ENGINES = (
     ("composable DDP (replicate)", "torch.distributed._composable.replicate", "_ReplicateState"),
-    ("DeepSpeed", "deepspeed.runtime.engine", "DeepSpeedEngine"),
+    ("DeepSpeed's pipeline engine", "deepspeed.runtime.pipe.engine", "PipelineEngine"),
     ("Megatron's DDP", "megatron.core.distributed", "DistributedDataParallel"),
     ("FairScale's FSDP", "fairscale.nn.data_parallel", "FullyShardedDataParallel"),
     ("FairScale's sharded DDP", "fairscale.nn.data_parallel", "ShardedDataParallel"),

@@ -14,9 +14,10 @@ _TRAINING = tuple(
         *("nn.modules.module.Module.zero_grad", "nn.utils", "autograd", "_tensor.Tensor.backward", "optim", "amp"),
         *("utils.checkpoint", "_dynamo", "_inductor", "_functorch", "cuda.graphs", "distributed.fsdp"),
         *("distributed.optim", "distributed.pipelining", "distributed.tensor", "distributed.algorithms"),
+        *("distributed._functional_collectives", "distributed.nn"),
     )
 )
-_TIMED_BY_TRACER = ("stallscope.tracer.probes.forward", "stallscope.tracer.probes.backward")
+_TIMED_BY_TRACER = tuple(f"stallscope.tracer.probes.{probe}" for probe in ("forward", "backward", "styles"))
 _WAITING = (
     "threading.Condition.wait",
     "threading.Event.wait",

@@ -1,6 +1,7 @@
 """Launches the scripts of this folder as they are, under `trace` and under `run`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 WARMUP = 2
 COMPILER = ("torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch._inductor.compile_fx")  # slow to import
 _ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parents[3]),
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]),
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "CUDA_VISIBLE_DEVICES": "",

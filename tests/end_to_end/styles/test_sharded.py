@@ -35,7 +35,7 @@ VARIANTS = {
 
 
 def run(launch, variant, how="trace", **options):
-    result = launch(how, Style("sharded_model", variant, VARIANTS[variant][0], LIBRARIES), **options)
+    result = launch(how, Style("sharded_model", variant, VARIANTS.get(variant, [2])[0], LIBRARIES), **options)
     assert result.code == 0, result.output
     return result
 
@@ -118,3 +118,30 @@ def test_a_pipeline_stops_after_the_steps_asked_for(launch):
     result = run(launch, "pipeline", steps=6)
     assert result.steps == [list(range(6))] * 2
     assert [(record["state"], record["notes"]) for record in records(result)] == [("stopped", [])] * 2
+
+
+def test_distributed_checkpoints_are_checkpoints_in_the_background_too(launch):
+    result = run(launch, "checkpoints")
+    steps = measured(result, "steps").set_index("step")
+    waited = steps["checkpoint_ns"] + steps["runq_ns"]
+    assert (waited.loc[[3, 6]] >= 4 * PAUSE_NS).all()
+    assert set(steps.query("checkpoint_ns > 0").index) == {3, 6}
+    assert set(measured(result, "collectives").query("phase == 'checkpoint'")["step"]) == {3}
+    assert len(list(result.folder.glob("*/.metadata"))) == 2
+
+
+@pytest.mark.parametrize("variant", ["fsdp", "fsdp2"])
+def test_fsdp_settings_change_what_travels(launch, variant):
+    result = run(launch, variant, settings=["fsdp.reshard_after_forward=false", "fsdp.reduce_dtype=bf16"])
+    record = records(result)[0]
+    assert [effect["applied"] for effect in record["effective"].values()] == [True, True]
+    (model,) = record["sharded_models"]
+    assert (model["reshard_after_forward"], model["reduce_dtype"]) == (False, "bfloat16")
+    before, after = (
+        measured(each, "collectives").groupby(["phase", "kind"])["payload_bytes"].sum()
+        for each in (run(launch, variant), result)
+    )
+    assert after.to_dict() == {
+        ("forward", "all_gather"): before["forward", "all_gather"],
+        ("backward", "reduce_scatter"): before["backward", "reduce_scatter"] / 2,
+    }

@@ -9,6 +9,7 @@ from ...recording.imports import after_import
 from ...recording.session import Session
 from ..guard import Guard
 from .ddp import Ddp
+from .deepspeed import DeepSpeed
 from .fsdp import Fsdp, Fsdp2
 from .mesh import Mesh
 from .pipeline import Pipeline
@@ -17,7 +18,7 @@ from .tensor import TensorParallel
 from .zero import Zero
 
 # They describe themselves in this order. Tensor parallelism is what is left of a mesh after FSDP.
-STYLES = (Mesh, Ddp, Fsdp, Fsdp2, Zero, Pipeline, TensorParallel)
+STYLES = (Mesh, Ddp, Fsdp, Fsdp2, Zero, DeepSpeed, Pipeline, TensorParallel)
 
 
 def install_styles(session: Session, probes: Probes) -> None:

@@ -13,7 +13,7 @@ from stallscope.schema import parallel
 from stallscope.schema.spool import COLLECTIVE_ROW, PASS_IN_COLLECTIVE_ROW, collective_row
 from stallscope.schema.tables import PASS_KINDS
 
-from ...recording.timeline import HOST, LOSS, SAMPLES
+from ...recording.timeline import BACKWARD, HOST, LOSS, SAMPLES
 from ..guard import Guard, call_site
 from ..tensors import leading_size, tensors_in
 from .style import Probes, Style
@@ -31,6 +31,7 @@ class Pipeline(Style):
 
     def __init__(self, guard: Guard, probes: Probes) -> None:
         super().__init__(guard, probes)
+        self._batches_counted_samples = probes.forward.batches_counted_samples
         self._latest: tuple[_Pass, tuple[int, ...]] | None = None  # with its row
 
     def install(self, module: Any) -> None:
@@ -54,7 +55,7 @@ class Pipeline(Style):
             session.validation.inferring()
         elif "pipeline" not in session.record:
             self._describe(schedule)
-        given = 0 if timeline.batches else leading_size(tensors_in((args[1:], kwargs)))
+        given = 0 if self._batches_counted_samples() else leading_size(tensors_in((args[1:], kwargs)))
         return trains, timeline.totals[SAMPLES] + given
 
     def _stepped(self, token: tuple[bool, int], result: Any) -> None:
@@ -87,12 +88,17 @@ class Pipeline(Style):
         if kind == "backward" and not (args[3] if len(args) > 3 else kwargs.get("full_backward", True)):
             kind = "backward_input"
         microbatch = args[1] if len(args) > 1 else kwargs.get("fwd_chunk_id", kwargs.get("bwd_chunk_id"))
-        timeline.switch(timeline.phase)
+        timeline.switch(timeline.phase)  # within one phase, so that a GPU's timeline has an event here too
+        if kind != "forward":  # a split backward pass does much of its work outside autograd's own calls
+            timeline.phase = BACKWARD
+            self.session.validation.backward()
         return kind, stage.stage_index, microbatch, timeline.since
 
     def _passed(self, begun: _Pass, result: Any) -> None:
         (kind, stage, microbatch, start), timeline = begun, self.timeline
         timeline.switch(timeline.phase)
+        if kind != "forward":
+            timeline.phase = LOSS
         values = {"stage": stage, "microbatch": microbatch, "start_ns": start, "duration_ns": timeline.since - start}
         columns = {PASS_IN_COLLECTIVE_ROW[name]: value for name, value in values.items()}
         row = collective_row(_EMPTY_ROW | columns | {"channel": ~PASS_KINDS.index(kind)})

@@ -1,9 +1,12 @@
 """Ways to spread one model over the ranks. The last rank sleeps in each forward pass, so the first has to wait."""
 
 import time
+from functools import partial
+from itertools import count
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import toy
 from torch import nn
 from torch.distributed import _functional_collectives as functional
@@ -67,6 +70,20 @@ def by_hand():
     dist.recv(theirs) if rank else dist.send(fifth, 1)
 
 
+class SlowWriter(dcp.FileSystemWriter):
+    def write_data(self, *call):
+        time.sleep(4 * PAUSE_S)
+        return super().write_data(*call)
+
+
+def checkpointing(net, steps, apart):
+    """Step 3 writes a checkpoint. Step 6 has one written in the background, and waits for that."""
+    if (step := next(steps)) == 3:
+        dcp.save(net.state_dict(), storage_writer=SlowWriter(f"{args.log}/at-once"))
+    elif step == 6:
+        dcp.async_save(net.state_dict(), storage_writer=SlowWriter(f"{args.log}/later"), process_group=apart).result()
+
+
 def pipeline(over, kind, layers, wrap=lambda part: part):
     """Each rank runs every second part."""
     parts = [nn.Sequential(*each) for each in layers]
@@ -92,6 +109,8 @@ match args.variant:
         train(FullyShardedDataParallel(model, device_id=CPU))
     case "fsdp2":
         train(shard(mesh("dp")))
+    case "checkpoints":
+        train(shard(mesh("dp")), exchange=partial(checkpointing, model, count(), dist.new_group()))
     case "hsdp":
         train(shard(mesh("copies", "shards")))
     case "tensor":

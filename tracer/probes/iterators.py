@@ -1,0 +1,116 @@
+"""Times input that the loop takes from a library without a DataLoader: Grain, WebDataset, streaming `datasets`.
+
+Their items may be single samples, so the samples are counted where the model is called.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch.utils.data import DataLoader
+
+from stallscope.schema.facts import Loader
+
+from ..recording.counters import OtherThreads
+from ..recording.imports import after_import
+from ..recording.timeline import DATA, LOSS
+from ..recording.validation import Source
+from .fetches import Fetches, Token
+from .guard import Guard, call_site
+
+# The module, the class, and its methods that return an iterator.
+STREAMS = (
+    ("datasets.iterable_dataset", "IterableDataset", ("__iter__", "iter")),
+    ("webdataset.pipeline", "DataPipeline", ("__iter__",)),
+)
+GRAIN = "grain._src.python.dataset.dataset"  # private: the public modules only import its class
+
+
+class IteratorProbe:
+    def __init__(self, guard: Guard, fetches: Fetches) -> None:
+        self.guard = guard
+        self._fetches, self._session, self._timeline = fetches, guard.session, guard.session.timeline
+        self._by_place: dict[str, Source] = {}
+        self._by_iterator: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._patched: WeakSet[type] = WeakSet()
+        self._helpers = OtherThreads()
+
+    def install(self) -> None:
+        for module, name, methods in STREAMS:
+            after_import(module, self.guard.protect(functools.partial(self._follow_stream, module, name, methods)))
+        after_import(GRAIN, self.guard.protect(self._follow_grain))
+
+    def _follow_stream(self, module: str, name: str, methods: tuple[str, ...]) -> None:
+        kind = getattr(sys.modules[module], name)
+        for method in methods:
+            setattr(kind, method, self._timing(getattr(kind, method)))
+
+    def _timing(self, make: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        @functools.wraps(make)
+        def make_timed(stream: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+            items = make(stream, *args, **kwargs)
+            # A WebLoader's waits are those of the DataLoader inside it, whose workers say why.
+            stages = vars(stream).get("pipeline", ())
+            if not (self._session.active and self._in_loop()) or any(isinstance(each, DataLoader) for each in stages):
+                return items
+            advance = self.guard.around(next, functools.partial(self._fetching, type(stream).__name__), self._fetched)
+            return _each(advance, (item for item in items))  # not every iterator takes a weak reference
+
+        return make_timed
+
+    def _follow_grain(self) -> None:
+        """Its iterators stay as they are, since scripts save their state. Each class has its own `__next__`."""
+
+        def making(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if (kind := type(args[0])) not in self._patched:
+                self._patched.add(kind)
+                self.guard.patch(kind, "__next__", functools.partial(self._fetching, "Grain"), self._fetched)
+
+        self.guard.patch(sys.modules[GRAIN].DatasetIterator, "__init__", making, lambda token, result: None)
+
+    def _in_loop(self) -> bool:
+        return self._timeline.phase <= LOSS and get_ident() == self._timeline.thread
+
+    def _fetching(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Token | None:
+        """These libraries also iterate as they are set up, so that does not begin the first step."""
+        if not (self._in_loop() and self._session.begun):
+            return None
+        if (source := self._by_iterator.get(args[0])) is None:
+            source = self._by_iterator[args[0]] = self._source(name)
+        token = self._fetches.begin(source)
+        self._helpers.advance()
+        return token
+
+    def _source(self, name: str) -> Source:
+        """The iterators that one line reads, epoch after epoch, are one source."""
+        facts = Loader(kind="iterator", dataset=name, site=call_site(), num_workers=0, batch_size=None)
+        if (source := self._by_place.get(place := str(facts))) is None:
+            source = self._by_place[place] = self._fetches.new_source(facts)
+        return source
+
+    def _fetched(self, token: Token, item: Any) -> None:
+        """The rank is blocked while the library's threads read and decode for it."""
+        timeline = self._timeline
+        timeline.switch(DATA)
+        if (stall := timeline.stalls.get(DATA)) and stall.blocked_ns:
+            cpu, read, faults = self._helpers.advance()
+            blocked = max(0, stall.blocked_ns - cpu)
+            storage = blocked if read or faults else 0
+            timeline.stalls[DATA] = stall._replace(
+                storage_ns=stall.storage_ns + storage,
+                blocked_ns=blocked - storage,
+                read_bytes=stall.read_bytes + read,
+                major_faults=stall.major_faults + faults,
+            )
+        self._fetches.end(token, item)
+
+
+def _each(advance: Callable[[Iterator[Any]], Any], items: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        try:
+            yield advance(items)
+        except StopIteration:
+            return
