@@ -30,7 +30,7 @@ cluster-test: install
 		! { test -x /usr/sbin/sshd && command -v rsync && command -v tc; } >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends openssh-server rsync iproute2; fi
-	$(BIN)/python -m pytest tests/end_to_end/hosts/test_cluster.py
+	$(BIN)/python -m pytest tests/end_to_end/hosts/test_cluster.py tests/end_to_end/hosts/test_autoscaling.py
 
 # Needs root, and skips without it.
 slurm-test: install

@@ -31,6 +31,7 @@ def trial_report(trial: StoredTrial, budget: Budget | None) -> TrialReport:
         id=trial.id,
         config=trial.record["config"],
         repeat=trial.record["repeat"],
+        auto_repeats="pace" in trial.record,
         status=trial.status,
         partial=trial.usable and trial.status != "ok",
         failure=trial.failure,

@@ -74,7 +74,7 @@ def disk(scratch: Path) -> Iterator[Result]:
             with SlowDisk(data, read_bps=rate * 1e6) as slow:
                 outer = _trial(scratch, [kind, data, workers], enter=lambda _, slow=slow: slow.enter(), steps=steps)
             reached, outside = (4 * size / _step_ms(run) / 1000 for run in (own, outer))
-            cause = own.trials["verdict_cause"].iloc[0]
+            cause = own.trials["verdict"].iloc[0]
             text = f"{rate} MB/s by {kind} with {workers} workers gives {reached:.1f}, and {outside:.1f} from outside"
             yield f"{text}: {cause}", [reached / rate - 1, reached / outside - 1, cause != "disk_io"]
 

@@ -11,16 +11,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 import stallscope
 from stallscope.errors import InputError, StallscopeError
 
-from . import history
+from . import fitness, history
 from .target import Target
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails
 
+OLDEST_RAY = (2, 61)
 STOP_GRACE_S = 20
+OUTAGE_S = 120  # for which a job is still followed
 _ID = re.compile(r"[a-z]+-\d{8}-\d{6}-[0-9a-f]{4}")
 _RAY_SAYS = re.compile(r"Running entrypoint for job |\d{4}-\d\d-\d\d \S+\s+INFO ")
 
@@ -59,9 +63,10 @@ def _client(url: str, target: Target) -> Any:
 
     class Client(JobSubmissionClient):
         # Every call goes through this private method, which sets no time limit of its own.
-        def _do_request(self, *args: Any, **options: Any) -> Any:
+        def _do_request(self, method: str, *args: Any, **options: Any) -> Any:
+            uploads = method == "PUT"  # the first limit would also be one on sending
             try:
-                return super()._do_request(*args, timeout=(10, 120), **options)
+                return super()._do_request(method, *args, timeout=None if uploads else (10, 120), **options)
             except requests.RequestException:
                 hint = f"Has `ray up {target}` finished?" if target.cluster else "Check the address and its tunnel."
                 raise ConnectionLost(f"the Ray dashboard of {target} does not answer. {hint}") from None
@@ -74,12 +79,27 @@ def _client(url: str, target: Target) -> Any:
     os.environ["no_proxy"] = ",".join(filter(None, [bypass, "127.0.0.1", "localhost"]))  # keep the token off a proxy
     for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    headers = _headers()
     try:
-        return Client(url)
+        client = Client(url, headers=headers)
+        version = client._do_request("GET", "/api/version").json()["ray_version"]
     except AuthenticationError:
         raise _bad_token(target) from None
     except (RuntimeError, ValueError, KeyError, requests.RequestException) as error:
         raise InputError(f"{target} is not a Ray dashboard ({error}). Its port is usually 8265.") from None
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_RAY:
+        oldest = ".".join(map(str, OLDEST_RAY))
+        raise InputError(f"{target} runs Ray {version}, and stallscope needs {oldest} or later. Upgrade its nodes.")
+    return client
+
+
+def _headers() -> dict[str, str] | None:
+    """As `ray job` takes them, for a proxy in front of the dashboard. They may hold a secret."""
+    text = os.environ.get("RAY_JOB_HEADERS", "").strip()
+    try:
+        return msgspec.json.decode(text, type=dict[str, str]) if text else None
+    except msgspec.DecodeError as error:
+        raise InputError(f'RAY_JOB_HEADERS is not a JSON object such as {{"NAME": "VALUE"}}: {error}') from None
 
 
 def _bad_token(target: Target) -> InputError:
@@ -110,7 +130,9 @@ class Jobs:
         environment = package_upload() | {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_GRACE_S)}}
         if code:
             environment["working_dir"] = str(code)
-        command = "exec " + shlex.join(["python", "-P", "-m", f"{__package__}.entry", *words])
+        check = f"exec({Path(fitness.__file__).read_text(encoding='utf-8')!r})"  # on one line, as the log repeats it
+        entry = ["python", "-P", "-m", f"{__package__}.entry", *words]
+        command = f"{shlex.join(['python', '-c', check])} && exec {shlex.join(entry)}"
         try:
             self._client.submit_job(entrypoint=command, submission_id=job_id, runtime_env=environment, metadata=about)
         except RuntimeError as error:
@@ -145,13 +167,20 @@ class Jobs:
 
     def wait(self, job_id: str, show: Callable[[str], None] | None = None) -> "JobDetails":
         """Until the job has ended. Polls get rarer, since they take CPU from trials on the head."""
-        shown, started = 0, time.monotonic()
+        shown = 0
+        started = answered = time.monotonic()
         while True:
-            job = self.get(job_id)
-            if show:
-                for line in self.log(job_id)[shown:]:
-                    show(line)
-                    shown += 1
+            try:
+                job, lines = self.get(job_id), self.log(job_id)[shown:] if show else []
+            except ConnectionLost:
+                if time.monotonic() - answered > OUTAGE_S:
+                    raise
+                time.sleep(2)
+                continue
+            shown, answered = shown + len(lines), time.monotonic()
+            for line in lines:
+                assert show
+                show(line)
             if job.status.is_terminal():
                 return job
             time.sleep(min(3.0, 0.3 + (time.monotonic() - started) / 15))

@@ -10,6 +10,8 @@ from ruamel.yaml import YAML, YAMLError
 
 from stallscope.errors import InputError, StallscopeError
 
+from ..compute.capacity import Prospects
+
 PLACEHOLDER = "YOUR_"
 
 
@@ -55,9 +57,23 @@ def nodes_due(config: dict[str, Any]) -> int:
     return 1 + sum(kind.get("min_workers", 0) for kind in kinds)
 
 
+def prospects(config: dict[str, Any]) -> Prospects:
+    if _lists_machines(config):
+        return Prospects(nodes_due(config), nodes_due(config))
+    kinds = [kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers") != 0]
+    most = 1 + config["max_workers"] if "max_workers" in config else None
+    return Prospects(nodes_due(config), most, any(kind.get("resources", {}).get("GPU") for kind in kinds))
+
+
+def check_size(path: Path, needed: int) -> None:
+    if needed > (most := prospects(read(path)).most or needed):
+        raise InputError(f"this needs {needed} nodes, and {path} allows {most}. Lower nodes, or add workers there.")
+
+
 def head_login(path: Path, config: dict[str, Any]) -> Login:
     if _lists_machines(config):
-        host = config["provider"].get("external_head_ip") or config["provider"]["head_ip"]
+        outer = not config["auth"].get("ssh_proxy_use_node_id") and config["provider"].get("external_head_ip")
+        host = outer or config["provider"]["head_ip"]  # which is also the head's id
     else:
         host, config = _ask_provider(path, config)
     auth = config["auth"]
@@ -73,6 +89,12 @@ def _ask_provider(path: Path, config: dict[str, Any]) -> tuple[str, dict[str, An
 
     try:
         with redirect_stdout(sys.stderr):
-            return sdk.get_head_node_ip(str(path)), sdk.bootstrap_config(config)
+            config = sdk.bootstrap_config(config)
+            if not config["auth"].get("ssh_proxy_use_node_id"):
+                return sdk.get_head_node_ip(str(path)), config
+            # Private: the SDK gives only the head's address.
+            from ray.autoscaler._private.commands import _get_running_head_node
+
+            return _get_running_head_node(config, str(path), None), config
     except Exception as error:  # each cloud's library has errors of its own
         raise StallscopeError(f"cannot find the head of {path}: {error}. Has `ray up {path}` finished?") from None

@@ -10,6 +10,8 @@ from urllib.parse import SplitResult, urlsplit
 
 from stallscope.errors import InputError, StallscopeError
 
+from ..compute.capacity import nodes_needed
+from ..sweep.plan import Plan
 from . import launcherfile
 from .tunnel import DASHBOARD_PORT, tunnel
 
@@ -40,6 +42,11 @@ class Target:
 
     def __str__(self) -> str:
         return self.address or str(self.cluster)
+
+    def check_size(self, plan: Plan) -> None:
+        """Refuses, with no connection, a plan that needs more nodes than the cluster's file allows."""
+        if self.cluster:
+            launcherfile.check_size(self.cluster, nodes_needed(plan))
 
     @contextmanager
     def dashboard(self) -> Iterator[str | None]:

@@ -3,14 +3,16 @@
 import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stallscope.errors import StallscopeError
 
 from .launcherfile import Login
 
 DASHBOARD_PORT = 8265
+_CHECK_S = 2
 _OPEN = "stallscope-tunnel-open"
 _OPTIONS = {
     # As in `ray up`, which has already sent the token this way: addresses of cloud nodes are reused with new keys.
@@ -41,9 +43,29 @@ def ssh_command(login: Login, port: int) -> list[str]:
 
 @contextmanager
 def tunnel(login: Login) -> Iterator[str]:
-    """Yields the dashboard's URL on this machine."""
+    """Yields the dashboard's URL on this machine. A tunnel that breaks is opened again."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    ssh, closed = _opened(login, port), threading.Event()
+
+    def keep_open() -> None:
+        nonlocal ssh
+        while not closed.wait(_CHECK_S):
+            if ssh.poll() is not None:
+                _close(ssh)
+                with suppress(StallscopeError):
+                    ssh = _opened(login, port)
+        _close(ssh)
+
+    threading.Thread(target=keep_open, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        closed.set()
+        _close(ssh)
+
+
+def _opened(login: Login, port: int) -> "subprocess.Popen[bytes]":
     with tempfile.TemporaryFile("w+", errors="replace") as complaints:
         try:
             ssh = subprocess.Popen(
@@ -55,15 +77,16 @@ def tunnel(login: Login) -> Iterator[str]:
             )
         except FileNotFoundError:
             raise StallscopeError("--cluster needs the ssh program. Install an OpenSSH client.") from None
-        with ssh:
-            try:
-                if not any(_OPEN.encode() in line for line in ssh.stdout or ()):
-                    ssh.wait()
-                    complaints.seek(0)
-                    raise StallscopeError(
-                        f"cannot log in to {login.user}@{login.host}: {complaints.read().strip()}\n"
-                        "Check the cluster file's address, user and key. A key with a passphrase must be in ssh-agent."
-                    )
-                yield f"http://127.0.0.1:{port}"
-            finally:
-                ssh.kill()
+        if any(_OPEN.encode() in line for line in ssh.stdout or ()):
+            return ssh
+        ssh.communicate()
+        complaints.seek(0)
+        raise StallscopeError(
+            f"cannot log in to {login.user}@{login.host}: {complaints.read().strip()}\n"
+            "Check the cluster file's address, user and key. A key with a passphrase must be in ssh-agent."
+        )
+
+
+def _close(ssh: "subprocess.Popen[bytes]") -> None:
+    with ssh:
+        ssh.kill()

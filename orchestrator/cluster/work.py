@@ -2,22 +2,18 @@
 
 import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stallscope.errors import InputError
 
-from ..compute.capacity import nodes_needed, refusal
 from ..doctor.survey import every_node
 from ..progress import say
 from ..run.driver import Driver
 from . import launcherfile
 from .bundle import REQUEST, unpack_plan
 
-DUE_NODES_S = 900  # a worker installs torch before it joins
-UNKNOWN_NODES_S = 15
 SURVEY_NODES_S = 20
 
 
@@ -28,10 +24,10 @@ def _launched_from() -> dict[str, Any] | None:
     return None
 
 
-def await_nodes(session: Driver, due: int | None, enough: Callable[[], bool], wait_s: float) -> None:
-    """Until there are enough, or all that are due have joined, or the time is up."""
+def await_nodes(session: Driver, due: int | None, wait_s: float) -> None:
+    """Until all that are due have joined, or the time is up."""
     deadline, seen = time.monotonic() + wait_s, None
-    while not enough() and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         count = len(session.nodes())
         if due is not None and count >= due:
             return
@@ -43,17 +39,9 @@ def await_nodes(session: Driver, due: int | None, enough: Callable[[], bool], wa
 
 def run_bundle(address: str, folder: Path, out: Path, runtime_env: dict[str, Any] | None = None) -> int:
     request = json.loads((folder / REQUEST).read_bytes())
-    plan, config, wait_s = unpack_plan(request["plan"], folder), _launched_from(), request["wait_s"]
-    due = None
-    if wait_s is None and config:
-        due, listed = launcherfile.nodes_due(config), launcherfile.most_nodes(config)
-        wait_s = DUE_NODES_S
-        if listed and nodes_needed(plan) > listed:
-            say(f"note: the cluster's file lists {listed} machines")
-            wait_s = 0
-    with Driver(address, runtime_env=runtime_env) as session:
-        wait_s = UNKNOWN_NODES_S if wait_s is None else wait_s
-        await_nodes(session, due, lambda: not refusal(session.nodes(), plan, embedded=False), wait_s)
+    plan, config = unpack_plan(request["plan"], folder), _launched_from()
+    prospects = launcherfile.prospects(config) if config else None
+    with Driver(address, request["wait_s"], runtime_env, prospects) as session:
         outcome = session.run(plan, out, **{key: request[key] for key in ("resume", "extend", "fresh", "profile")})
     return outcome.exit_code
 
@@ -67,5 +55,5 @@ def survey(
         wait_s = SURVEY_NODES_S if due else 0
     with Driver(address, runtime_env=runtime_env) as session:
         session.nodes()  # connects
-        await_nodes(session, due, lambda: False, wait_s)
+        await_nodes(session, due, wait_s)
         return every_node(path, due or 1)

@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from stallscope.schema import Settings
 from stallscope.schema.records import ConfigRecord
 from stallscope.settings import normalise, parse_settings, shape
 
-from ..sweep.plan import Plan
+from ..sweep.plan import Plan, counted
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,32 @@ class ClusterNode:
     address: str
     cpus: int
     gpus: int
+    accelerator: str = ""
+    labels: frozenset[str] = frozenset()  # each as key=value
+
+    @property
+    def kind(self) -> str:
+        """Trials on nodes of one kind can be compared."""
+        gpus = f" and {counted(self.gpus, f'{self.accelerator} GPU'.strip())}" * bool(self.gpus)
+        return counted(self.cpus, "core") + gpus
+
+    def is_of_type(self, node_type: str) -> bool:
+        """An accelerator type, a label as key=value, or the value of a label."""
+        names = {self.accelerator, *self.labels, *(label.partition("=")[2] for label in self.labels)}
+        return node_type.casefold() in {name.casefold() for name in names}
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """What a cluster's file says of its nodes, the head among them. None is not known."""
+
+    due: int | None = None  # come up without being asked for
+    most: int | None = None
+    gpus: bool | None = None  # whether any can have them
+
+    @property
+    def autoscales(self) -> bool:
+        return self.due is not None and (self.most is None or self.most > self.due)
 
 
 def local_gpus() -> int:
@@ -48,32 +75,52 @@ def with_ranks(plan: Plan, ranks_per_node: int) -> Plan:
     return replace(plan, configs=[ConfigRecord(id=each["id"], settings=next(filled)) for each in plan.configs])
 
 
-def _gpus_needed(settings: Settings) -> int:
-    """NCCL takes one GPU for each rank. Under gloo ranks may share a GPU, or have none."""
-    free_of_gpus = settings.get("network.backend") == "gloo" or "env.CUDA_VISIBLE_DEVICES" in settings
-    return 0 if free_of_gpus else shape(settings)[1]
+def gpus_needed(plan: Plan) -> int:
+    """On each node. NCCL takes one for each rank. Under gloo ranks may share a GPU, or have none."""
+
+    def of_config(settings: Settings) -> int:
+        free_of_gpus = settings.get("network.backend") == "gloo" or "env.CUDA_VISIBLE_DEVICES" in settings
+        return 0 if free_of_gpus else shape(settings)[1]
+
+    return max(of_config(config["settings"]) for config in plan.configs)
 
 
 def suitable(nodes: list[ClusterNode], plan: Plan) -> list[ClusterNode]:
     """GPU nodes where there are any. Cores set no limit: more ranks or workers than cores is a valid experiment."""
-    needed = max(_gpus_needed(config["settings"]) for config in plan.configs)
-    with_gpus = [node for node in nodes if node.gpus]
+    nodes = [node for node in nodes if not plan.node_type or node.is_of_type(plan.node_type)]
+    needed, with_gpus = gpus_needed(plan), [node for node in nodes if node.gpus]
     if with_gpus and (needed or len(with_gpus) >= nodes_needed(plan)):
         return [node for node in with_gpus if node.gpus >= needed]
     return [node for node in nodes if node.cpus]
+
+
+def choices(nodes: list[ClusterNode], plan: Plan, earlier_hosts: Collection[str] = ()) -> list[list[ClusterNode]]:
+    """The sets of nodes that can hold the plan, best first. Unlike nodes are mixed only where no kind has enough."""
+    usable, needed = suitable(nodes, plan), nodes_needed(plan)
+    ranks = max(shape(config["settings"])[1] for config in plan.configs)
+    if len(roomy := [node for node in usable if node.gpus >= ranks]) >= needed:
+        usable = roomy
+    usable.sort(key=lambda node: (-node.gpus, -node.cpus))
+    earlier = [node for node in usable if node.host in earlier_hosts]
+    kinds = [[node for node in usable if node.kind == kind] for kind in dict.fromkeys(node.kind for node in usable)]
+    enough = [like for like in kinds if len(like) >= needed] or [usable[:needed]]
+    again = [earlier] if len(earlier) >= needed and len({node.kind for node in earlier}) == 1 else []
+    return [each for each in again if each not in enough] + sorted(enough, key=lambda each: each not in again)
 
 
 def refusal(nodes: list[ClusterNode], plan: Plan, embedded: bool) -> str | None:
     wanted = nodes_needed(plan)
     if len(suitable(nodes, plan)) >= wanted:
         return None
-    gpus = max(_gpus_needed(config["settings"]) for config in plan.configs) if any(n.gpus for n in nodes) else 0
-    need = f"{wanted} node{'s' * (wanted > 1)}" + (
-        f" with {gpus} GPU{'s' * (gpus > 1)}, one for each rank" if gpus else ""
-    )
-    kinds = Counter((node.cpus, node.gpus) for node in nodes).items()
-    have = ", ".join(f"{n} node{'s' * (n > 1)} (cores: {cpus}, GPUs: {gpus})" for (cpus, gpus), n in kinds)
-    if len(nodes) >= wanted and gpus:
+    typed = [node for node in nodes if not plan.node_type or node.is_of_type(plan.node_type)]
+    gpus = gpus_needed(plan) if any(node.gpus for node in typed) else 0
+    need = counted(wanted, "node") + f" of type {plan.node_type}" * bool(plan.node_type)
+    need += f" with {counted(gpus, 'GPU')}, one for each rank" * bool(gpus)
+    kinds = Counter((node.cpus, f"{node.gpus} {node.accelerator}".strip()) for node in nodes).items()
+    have = ", ".join(f"{counted(n, 'node')} (cores: {cpus}, GPUs: {gpus})" for (cpus, gpus), n in kinds)
+    if len(typed) < wanted <= len(nodes):
+        fix = "Give node_type an accelerator type of theirs, or a label that `ray list nodes --detail` shows."
+    elif len(nodes) >= wanted and gpus:
         fix = "Lower ranks_per_node, or set network.backend to gloo to let ranks share a GPU."
     else:
         fix = "Lower nodes, or " + ("give a cluster with --cluster or --address." if embedded else "add nodes.")

@@ -61,7 +61,7 @@ def _cluster(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]
 
     try:
         _init(address, runtime_env=copy.deepcopy(runtime_env))  # Ray rewrites it
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise StallscopeError(f"cannot connect to Ray at {address}: {error}") from None
     try:
         yield

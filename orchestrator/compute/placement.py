@@ -4,11 +4,13 @@ import errno
 import os
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stallscope.errors import StallscopeError
@@ -16,8 +18,10 @@ from stallscope.schema.records import Failure
 
 from ..failures import failure
 from ..node.actor import NodeRunner
-from ..progress import say
 from .capacity import ClusterNode
+
+_ACCELERATOR = "accelerator_type:"
+_NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 
 
 def live_nodes() -> list[ClusterNode]:
@@ -28,6 +32,8 @@ def live_nodes() -> list[ClusterNode]:
             address=node["NodeManagerAddress"],
             cpus=int(node["Resources"].get("CPU", 0)),
             gpus=int(node["Resources"].get("GPU", 0)),
+            accelerator=next((key.partition(":")[2] for key in node["Resources"] if key.startswith(_ACCELERATOR)), ""),
+            labels=frozenset(f"{key}={value}" for key, value in node.get("Labels", {}).items()),
         )
         for node in ray.nodes()
         if node["Alive"]
@@ -37,6 +43,12 @@ def live_nodes() -> list[ClusterNode]:
 
 def _by_name(node: ClusterNode) -> tuple[str, str, str]:
     return node.host, node.address, node.id
+
+
+def nodes_are_starting() -> bool:
+    """Whether an autoscaler is bringing any up. Only its second version tells."""
+    status = get_cluster_status(str(ray.get_runtime_context().gcs_address))
+    return bool(status.pending_launches or status.pending_nodes)
 
 
 def has_uploaded_folder() -> bool:
@@ -69,37 +81,70 @@ class Member:
         self.actor = _Actor.options(**self.options).remote(self.node.address, self.scratch_parent)  # type: ignore[attr-defined]
 
 
+class Demand:
+    """Asks an autoscaler for nodes, by a placement group that waits for them. That ends with this process."""
+
+    def __init__(self, count: int, node_type: str | None) -> None:
+        self._count, self._node_type = count, node_type or ""
+        self._bundle: dict[str, float] = {}
+        self._group: PlacementGroup | None = None
+
+    def ask(self, resources: dict[str, float]) -> None:
+        """For nodes that each have these free."""
+        key, is_label, value = self._node_type.partition("=")
+        bundle = resources | ({_ACCELERATOR + key: 0.001} if key and not is_label else {})
+        if self._group is None or bundle != self._bundle:
+            self.close()
+            labels = [{key: value}] * self._count if is_label else None
+            self._group = placement_group([bundle] * self._count, "STRICT_SPREAD", bundle_label_selector=labels)
+            self._bundle = bundle
+
+    def give_way(self) -> None:
+        """Once it is met, it holds what is about to be reserved."""
+        if self._group and placement_group_table(self._group)["state"] == "CREATED":
+            self.close()
+
+    def close(self) -> None:
+        if self._group:
+            remove_placement_group(self._group)
+        self._group = None
+
+
 class NodePool:
     """Whole nodes, held until `release`, so that compared trials get the same ones and nothing else runs there."""
 
-    def __init__(self, candidates: list[ClusterNode], count: int, embedded_folder: str | None) -> None:
-        cpus, gpus = min(node.cpus for node in candidates), min(node.gpus for node in candidates)
-        among = {"ray.io/node-id": f"in({','.join(node.id for node in candidates)})"}
-        bundles: list[dict[str, float]] = [{"CPU": cpus, "GPU": gpus}] * count
-        self._group = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=[among] * count)
+    def __init__(self, group: PlacementGroup, candidates: list[ClusterNode], embedded_folder: str | None) -> None:
+        self._group = group
         self.members: list[Member] = []
-        try:
-            places = self._wait(candidates, count)
-        except BaseException:
-            self.release()
-            raise
-        by_id = {node.id: node for node in candidates}
+        by_id, places = {node.id: node for node in candidates}, placement_group_table(group)["bundles_to_node_id"]
         for bundle, node_id in sorted(places.items(), key=lambda place: _by_name(by_id[place[1]])):
-            strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=bundle)
-            options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
+            node, strategy = (
+                by_id[node_id],
+                PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle),
+            )
+            options: dict[str, Any] = {"num_cpus": node.cpus, "num_gpus": node.gpus, "scheduling_strategy": strategy}
             if embedded_folder is None:
                 options["runtime_env"] = {"env_vars": {"RAY_worker_niceness": "0"}}  # 15 otherwise
-            self.members.append(Member(by_id[node_id], options, embedded_folder))
+            self.members.append(Member(node, options, embedded_folder))
             self.members[-1].start()
 
-    def _wait(self, candidates: list[ClusterNode], count: int) -> dict[int, str]:
-        waited_s = 0
-        while not self._group.wait(1):
-            if len(set(candidates) & set(live_nodes())) < count:
-                raise StallscopeError("a node left the cluster before the first trial. Try again.")
-            if (waited_s := waited_s + 1) % 60 == 5:
-                say(f"waiting for {count} whole nodes: other Ray work holds some of their cores or GPUs")
-        return placement_group_table(self._group)["bundles_to_node_id"]
+    @classmethod
+    def if_free(cls, candidates: list[ClusterNode], count: int, embedded_folder: str | None) -> "NodePool | None":
+        """Of `count` of the candidates, or None while other work holds too many. Unlike ones are all taken."""
+        alike = [[other.id for other in candidates if other.kind == node.kind] for node in candidates[:count]]
+        group = placement_group(
+            [{"CPU": node.cpus, "GPU": node.gpus} for node in candidates[:count]],
+            "STRICT_SPREAD",
+            bundle_label_selector=[{"ray.io/node-id": f"in({','.join(ids)})"} for ids in alike],
+        )
+        with ExitStack() as undo:
+            undo.callback(remove_placement_group, group)
+            while not group.wait(2):  # long enough for what has just been released to show as free
+                if placement_group_table(group)["stats"]["scheduling_state"] in _NO_ROOM:
+                    return None
+            pool = cls(group, candidates, embedded_folder)
+            undo.pop_all()
+        return pool
 
     def release(self) -> None:
         if self.members:

@@ -4,25 +4,28 @@ import functools
 import os
 import resource
 import socket
-import time
+from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stallscope.errors import InputError, Interrupted
+from stallscope.errors import InputError, Interrupted, StallscopeError
 from stallscope.host.machine import allowed_cores
 
-from ..compute.capacity import ClusterNode, local_gpus, nodes_needed, refusal, suitable, with_ranks
+from ..compute.capacity import ClusterNode, Prospects, local_gpus, nodes_needed, refusal, suitable, with_ranks
 from ..compute.embedded import connect
 from ..node.environment import LOOPBACK
 from ..progress import say
-from ..sweep.plan import Plan, PlannedTrial
+from ..sweep.plan import Plan
 from .writer import RunWriter, run_record
 
 if TYPE_CHECKING:
     from ..compute.placement import Member, NodePool
     from ..node.actor import Origin
+
+_MOST_LOSSES = 3
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,18 @@ class Driver:
     """Ray starts when it is first needed, so that bad input is refused without it.
 
     With no address it is an embedded one, and ranks get this process's environment as it is now.
-    `wait_s` is how long a cluster's nodes may take to join.
+    `wait_s` is how long a cluster's nodes may take to join or to come free. None leaves that to its `prospects`.
     """
 
-    def __init__(self, address: str | None = None, wait_s: float = 0, runtime_env: dict[str, Any] | None = None):
+    def __init__(
+        self,
+        address: str | None = None,
+        wait_s: float | None = 0,
+        runtime_env: dict[str, Any] | None = None,
+        prospects: Prospects | None = None,
+    ):
         self._address, self._wait_s, self._runtime_env = address, wait_s, runtime_env
+        self._prospects = prospects or Prospects()
         self._env = dict(os.environ)  # Ray changes it, and the limit on open files
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._resources = ExitStack()
@@ -87,30 +97,35 @@ class Driver:
             if resume and not plan.auto_repeats:
                 say(f"{out} has {len(plan.trials) - len(missing)} of {len(plan.trials)} trials")
             if missing or plan.auto_repeats:
-                self._execute(plan, missing, writer, fresh, profile)
+                self._execute(plan, writer, fresh, profile)
             done = writer.results()
         planned = writer.planned() if plan.auto_repeats else [trial.id for trial in plan.trials]
         ok = [trial for trial in planned if trial in done and done[trial].get("status") == "ok"]
         return Outcome(out, ok, [trial for trial in planned if trial not in ok])
 
-    def _execute(
-        self, plan: Plan, missing: list[PlannedTrial], writer: RunWriter, fresh: bool, profile: bool | None
-    ) -> None:
-        before = writer.hosts()
-        lanes = self._reserve(plan, before)
-        hosts = {member.node.host for lane in lanes for member in lane}
-        new = sorted(hosts - before)
-        moved = new and before - hosts
-        notes = [f"it ran with {', '.join(new)} in place of a node that earlier trials had"] if moved else []
-        from .execution import Execution
+    def _execute(self, plan: Plan, writer: RunWriter, fresh: bool, profile: bool | None) -> None:
+        """A lost node is replaced by one of its kind, unless the same trial keeps losing them."""
+        lanes, notes = self._reserve(plan, writer)
+        from .execution import Execution, NodeLost
 
-        plan = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
-        try:
-            Execution(plan, writer, self._origin(), fresh, profile, notes, self._say_once).run(missing, lanes)
-        except BaseException as error:
-            if not isinstance(error, Interrupted):  # a node may be lost, so the next plan reserves anew
+        losses: Counter[str] = Counter()
+        while True:
+            filled = with_ranks(plan, min(member.node.gpus for lane in lanes for member in lane) or 1)
+            try:
+                return Execution(filled, writer, self._origin(), fresh, profile, notes, self._say_once).run(lanes)
+            except NodeLost as lost:
                 self._release()
-            raise
+                losses[lost.trial] += 1
+                if self._address is None or losses[lost.trial] == _MOST_LOSSES:
+                    raise
+                try:
+                    lanes, notes = self._reserve(plan, writer, without=lost.nodes)
+                except InputError:
+                    raise StallscopeError(f"{lost} No node of its kind took its place.") from None
+            except BaseException as error:
+                if not isinstance(error, Interrupted):  # the next plan reserves anew
+                    self._release()
+                raise
 
     def _connect(self) -> None:
         if not self._connected:
@@ -118,38 +133,37 @@ class Driver:
             self._embedded_folder = self._resources.enter_context(connect(self._address, self._runtime_env))
             self._connected = True
 
-    def _suitable_nodes(self, plan: Plan) -> list[ClusterNode]:
-        embedded = self._address is None
-        if embedded:
+    def _reserve(
+        self, plan: Plan, writer: RunWriter, without: Collection[str] = ()
+    ) -> "tuple[list[list[Member]], list[str]]":
+        """Disjoint groups of nodes, one for each trial that may run at a time, and notes for those trials."""
+        embedded, size, before = self._address is None, nodes_needed(plan), writer.hosts()
+        if embedded and not plan.node_type:
             own = ClusterNode("", socket.gethostname(), LOOPBACK, len(allowed_cores()), local_gpus())
             if reason := refusal([own], plan, embedded):
                 raise InputError(reason)
-        deadline, seen = time.monotonic() + self._wait_s, None
-        while reason := refusal(nodes := self.nodes(), plan, embedded):
-            if time.monotonic() >= deadline:
-                raise InputError(reason)
-            if seen != (seen := len(nodes)):
-                say(f"waiting for nodes to join: {len(suitable(nodes, plan))} of {nodes_needed(plan)} are there")
-            time.sleep(1)
-        return suitable(nodes, plan)
-
-    def _reserve(self, plan: Plan, earlier_hosts: set[str]) -> "list[list[Member]]":
-        """Disjoint groups of nodes, one for each trial that may run at a time."""
-        candidates, size = self._suitable_nodes(plan), nodes_needed(plan)
-        wanted = min(plan.parallel, plan.repeats)
-        count = size * min(wanted, len(candidates) // size)
-        if count < size * plan.parallel:
-            say(f"note: parallel is {count // size}, not {plan.parallel}: each lane needs its own nodes and repeats")
-        if len(same := [node for node in candidates if node.host in earlier_hosts]) >= count:
-            candidates = same
-        held = [member for member in self._pool.members if member.node in candidates] if self._pool else []
-        if len(held) < count:
-            from ..compute.placement import NodePool
+        alive, kinds, notes = self.nodes(), [] if embedded else writer.node_kinds, list[str]()
+        usable = suitable([node for node in alive if not kinds or node.kind in kinds], plan)
+        held = [member for member in self._pool.members if member.node in usable] if self._pool else []
+        wanted = size * min(plan.parallel, plan.repeats)
+        if len(held) < max(size, min(wanted, len(usable) // size * size)):
+            from ..compute.supply import Supply
 
             self._release()
-            self._pool = NodePool(candidates, count, self._embedded_folder)
+            supply = Supply(self._prospects, self._wait_s, self._embedded_folder, without)
+            self._pool, notes = supply.reserve(plan, kinds, before)
             held = self._pool.members
-        return [held[first : first + size] for first in range(0, count, size)]
+        lanes = [held[first : first + size] for first in range(0, min(wanted, len(held) // size * size), size)]
+        if len(lanes) < plan.parallel:
+            say(f"note: parallel is {len(lanes)}, not {plan.parallel}: each lane needs its own nodes and repeats")
+        nodes = [member.node for lane in lanes for member in lane]
+        writer.node_kinds = kinds or sorted({node.kind for node in nodes})
+        if len({node.kind for node in nodes}) > 1:
+            notes.append(f"its nodes are unlike: {'; '.join(writer.node_kinds)}. Choose one kind with node_type")
+        hosts = {node.host for node in nodes}
+        if (new := sorted(hosts - before)) and before - hosts:
+            notes.append(f"it ran with {', '.join(new)} in place of a node that earlier trials had")
+        return lanes, notes
 
     def _release(self) -> None:
         pool, self._pool = self._pool, None

@@ -39,6 +39,12 @@ def _labels(configs: list[ConfigRecord]) -> dict[str, str]:
     }
 
 
+class NodeLost(StallscopeError):
+    def __init__(self, message: str, trial: str, nodes: list[str]) -> None:
+        super().__init__(message)
+        self.trial, self.nodes = trial, nodes
+
+
 @dataclass
 class Execution:
     plan: Plan
@@ -52,13 +58,14 @@ class Execution:
     _signal: int | None = None
     _signalled_at: float = 0
 
-    def run(self, trials: list[PlannedTrial], lanes: list[list[Member]]) -> None:
-        """With automatic repeats, the results so far decide on the trials."""
+    def run(self, lanes: list[list[Member]]) -> None:
+        """Runs the trials that the folder lacks. With automatic repeats, the results so far decide on them."""
         self._secrets = secrets_in(self.plan)
         self._redactor = Redactor(self._secrets)
         configs = self._redactor.record(self.plan.configs)
         self.writer.begin(configs)
         self._results = self.writer.results()
+        trials = [trial for trial in self.plan.trials if trial.id not in self._results]
         done = len(self._results) if self.plan.auto_repeats else len(self.plan.trials) - len(trials)
         self._progress = Progress(_labels(configs), done, self.plan.steps, len(lanes), self.plan.auto_repeats)
         with closing(self._progress), self._stopping_on_signals():
@@ -140,8 +147,9 @@ class Execution:
         self._progress.finished(record)
         if record["status"] == "failed" and record["failure"]["kind"] == "files_changed":
             raise StallscopeError(f"the sweep was stopped because your files changed. {self._how_to_go_on()}")
-        if trial.gone and record["failure"]["kind"] != "host_oom":  # on other nodes, the rest would not be comparable
-            raise StallscopeError(f"{record['failure']['message']}. {self._how_to_go_on()}")
+        if trial.gone and record["failure"]["kind"] != "host_oom":
+            message = f"{record['failure']['message']}. {self._how_to_go_on()}"
+            raise NodeLost(message, planned.id, [member.node.id for member in trial.gone])
         for member in trial.gone:
             say(f"starting again on {member.node.host}")
             member.start()

@@ -106,6 +106,7 @@ class RunWriter:
         self.run = RunFolder(path)
         self._record, self._extend = record, extend
         self.continues = (resume or extend) and self.run.record.exists()
+        self.node_kinds: list[str] = []  # that the run's trials have had, or are about to have
         self._lock: int | None = None
 
     def __enter__(self) -> "RunWriter":
@@ -114,6 +115,7 @@ class RunWriter:
             _, stored = open_run(path)
             _refuse_changes(path, stored, self._record, self._extend)
             self._record = _extended(stored, self._record)
+            self.node_kinds = stored.get("node_kinds", [])
             self._take_lock()
         else:
             _refuse_unusable(self.run)
@@ -136,9 +138,11 @@ class RunWriter:
             if was != now:
                 raise InputError(f"{self.run.path} ran {was} ranks on a node, and these nodes would run {now}.")
         self._record["configs"] = list(known.values())
+        self._record["node_kinds"] = self.node_kinds
         if not self.continues:
             create_run(self.run.path, self._record)
             self._take_lock()
+            self.continues = True
         elif self._extend:
             write_json(self.run.record, self._record)
         shutil.rmtree(self._staging, ignore_errors=True)

@@ -26,6 +26,7 @@ def describe(plan: Plan) -> str:
         ["steps", f"{plan.steps or 'to the end of the script'}, of which {plan.warmup} warm up"],
         ["timeout", f"{plan.timeout_s:g} s with no finished step" if plan.timeout_s else ""],
         ["hang after", f"{plan.hang_after_s:g} s with no progress" if plan.hang_after_s else ""],
+        ["node type", plan.node_type or ""],
         ["parallel", f"{plan.parallel} trials at a time" if plan.parallel > 1 else ""],
         ["fixed", " ".join(f"{key}={columns[key][0]}" for key in keys if key not in varied)],
     ]

@@ -50,6 +50,12 @@ def _repeats(text: str) -> int | str:
     return int(_SOME_TRIALS.parse(text) or 0)
 
 
+def _node_type(text: str) -> str:
+    if not re.fullmatch(r"([\w./-]+=)?\w[\w.-]*", name := re.sub(r"\s*[=:]\s*", "=", text), re.ASCII):
+        raise InputError(f"{text!r} is neither an accelerator type, such as H100, nor a label, such as zone=eu-1a")
+    return name.removeprefix("accelerator_type=")
+
+
 def _tolerance(text: str) -> float:
     if not 0 < (share := parse_fraction(text)) < 1:
         raise InputError(f"{text!r} is out of range: write a share between 0% and 100%, such as 2%")
@@ -97,6 +103,10 @@ KEYS = {
     "timeout": Key(
         _DURATION,
         "Fails a trial that goes this long without finishing a step. Default: 1h.",
+    ),
+    "node_type": Key(
+        Kind("a name, or key=value", _node_type, _STRING),
+        "Runs only on nodes with this accelerator type, such as `H100`, or with this Ray label.",
     ),
     "parallel": Key(count(1, 1024), "Trials that run side by side, on different nodes. Default: 1."),
     "design": Key(

@@ -55,6 +55,7 @@ class Plan:
     tolerance: float | None = None
     config_file: str | None = None  # for `config.*`: absolute, or from the folder that the script runs in
     arg_style: str | None = None
+    node_type: str | None = None
     hang_after_s: float | None = None  # with no progress of any kind
 
     def settings(self, config: str) -> Settings:
@@ -94,6 +95,7 @@ def make_plan(
     tolerance: float | None = None,
     config_file: str | None = None,
     arg_style: str | None = None,
+    node_type: str | None = None,
 ) -> Plan:
     """A plan for these settings. Ids follow their order, so a longer list keeps the ids of a shorter one."""
     auto = repeats == "auto"
@@ -139,6 +141,7 @@ def make_plan(
         tolerance=tolerance,
         config_file=config_file,
         arg_style=arg_style,
+        node_type=node_type,
     )
 
 

@@ -206,6 +206,7 @@ class _Sweep:
             tolerance=values.get("tolerance"),
             config_file=values.get("config"),
             arg_style=values.get("arg_style"),
+            node_type=values.get("node_type"),
         )
 
     def _configs(self, overrides: Settings) -> list[Settings]:

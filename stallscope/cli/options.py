@@ -49,7 +49,7 @@ Cluster = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The file that `ray up` started a cluster from. Reached over SSH.")
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Submit, print the job's id and return. See `stallscope jobs`.")]
-Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="How long to wait for nodes to join, such as 10m.")]
+Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="How long to wait for free nodes, such as 10m.")]
 MaxTime = Annotated[
     str | None, typer.Option(metavar="DURATION", help="When automatic repeats stop at the latest.  [default: 10min]")
 ]
@@ -125,6 +125,9 @@ class ScriptOptions:
     ranks_per_node: Annotated[
         int | None, typer.Option(metavar="N", help="Ranks on each node.  [default: its GPUs, or 1]")
     ] = None
+    node_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Only nodes with this accelerator type, or Ray label.")
+    ] = None
     steps: Annotated[int, typer.Option(metavar="N", help="Stop each rank after N steps, warm-up included.")] = 60
     warmup: Annotated[
         int | None, typer.Option(metavar="N", help="Steps that count as start-up.  [default: 5 or more]")
@@ -170,6 +173,7 @@ class ScriptOptions:
             workdir=Path.cwd(),
             config_file=as_in_a_sweep_file("config", self.config),
             arg_style=as_in_a_sweep_file("arg_style", self.arg_style),
+            node_type=as_in_a_sweep_file("node_type", self.node_type),
         )
         check_files(plan)
         return plan

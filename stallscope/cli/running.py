@@ -61,6 +61,8 @@ def dispatch(plan: "Plan", trials: TrialOptions, target: "Target | None" = None,
     from stallscope.orchestrator.sweep.redaction import dry_run_text
 
     wait_s = wait_seconds(trials.wait)
+    if target:
+        target.check_size(plan)
     if trials.dry_run:
         print(dry_run_text(plan) + (f"\n\n{gpu_hours(plan)}" if target else ""))
         return

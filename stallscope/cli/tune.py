@@ -61,6 +61,8 @@ def tune(
     limits = _limits(max_trials, max_time, max_memory)
     allowed = allowed_keys(allow or [])
     _check_keys(keep or [], allowed)
+    if target:
+        target.check_size(plan)
     if trials.dry_run:
         print(_described(plan, max_trials, max_time, max_memory))
         return

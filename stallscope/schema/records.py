@@ -26,6 +26,7 @@ class RunRecord(TypedDict):
     configs: list[ConfigRecord]
     plan: NotRequired[dict[str, Any]]
     execution: NotRequired[dict[str, Any]]  # script_sha256, fresh, profile: what a resume must not change
+    node_kinds: NotRequired[list[str]]  # of a sweep's nodes, by their cores and GPUs
     stopped: NotRequired[str]  # with `repeats: auto`: why no more trials were run
     job: NotRequired[dict[str, str]]  # under `trace`: the job's ids, by who gave them
 

@@ -1,5 +1,7 @@
-"""One Ray node on loopback: a head, or a worker of the head whose address is given."""
+"""One Ray node on loopback: a head, or a worker of the head whose address is given. NODE_OPTIONS has more."""
 
+import json
+import os
 import signal
 import sys
 
@@ -19,6 +21,7 @@ params = RayParams(
     include_dashboard=False,
     include_log_monitor=False,
     no_monitor=True,
+    **json.loads(os.environ["NODE_OPTIONS"]),
 )
 node = Node(params, head=address is None)
 print(node.gcs_address, flush=True)

@@ -1,6 +1,7 @@
 """A place to start Ray in. For root it has its own network, processes and mounts, and nothing in it can outlive it."""
 
 import contextlib
+import json
 import os
 import site
 import subprocess
@@ -122,13 +123,14 @@ class LocalCluster:
         self.address = self._start().stdout.readline().strip()
         assert self.address, (self._home / "nodes.log").read_text()
 
-    def add_node(self):
-        return self._sandbox.inner(self._start(self.address))
+    def add_node(self, **options):
+        return self._sandbox.inner(self._start(self.address, **options))
 
-    def _start(self, *address):
+    def _start(self, *address, **options):
+        env = self.env | {"NODE_OPTIONS": json.dumps(options)}
         with open(self._home / "nodes.log", "a") as log:
             script = Path(__file__).with_name("ray_node.py")
-            return self._sandbox.start(sys.executable, "-P", script, *address, env=self.env, stderr=log)
+            return self._sandbox.start(sys.executable, "-P", script, *address, env=env, stderr=log)
 
     def kill_node(self, node):
         """Only its raylet, so that whatever the trial had started there has to end by itself."""

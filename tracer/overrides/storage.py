@@ -27,6 +27,7 @@ from .effects import EffectLog
 
 KEY = "storage.bandwidth"
 _BLOCK_BYTES = 512
+_FEWEST_BYTES = 2**20  # less may be only modules that were imported late
 _STATE = struct.Struct("dq")  # when the disk is free again, and the bytes that it has delivered
 
 _fetching = local()
@@ -78,7 +79,7 @@ def install(log: EffectLog) -> None:
     for_each_loader_class(functools.partial(_limit_workers, disk))
 
     def check() -> None:
-        if disk.reserve(0, 0)[1]:
+        if disk.reserve(0, 0)[1] >= _FEWEST_BYTES:
             log.applied(KEY, "each rank had an equal share" if shares > 1 else None)
         else:
             log.missed(KEY, "the steps read nothing from storage. Give data, and set storage.cache to cold")

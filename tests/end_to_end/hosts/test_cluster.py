@@ -94,6 +94,13 @@ def test_a_detached_sweep_is_stopped_fetched_and_resumed_and_blames_the_host_wit
     assert "[3/3]" in site.run("stallscope", "jobs", "status", listed[-1]["id"], "--cluster", site.file).stdout
 
 
+def test_tune_proves_a_change_on_both_hosts(site, project):
+    options = ["--cluster", site.file, "--nodes", "2", "--steps", "12", "--max-trials", "6", "--repeats", "2"]
+    tuned = json.loads(site.run("stallscope", "tune", *options, "--format", "json", "--out", "t", "waiting.py").stdout)
+    assert tuned["outcome"] in ("improved", "inconclusive") and "loader.num_workers" in json.dumps(tuned["attempts"])
+    assert {tuple(trial["hosts"]) for trial in build_report(project / "t")["trials"]} == {("node-0", "node-1")}
+
+
 def test_doctor_names_the_slow_disk_the_slow_link_and_the_small_shm(site):
     with slow_link(site), slow_second_disk(site, read_bps=10e6):
         done = site.run("stallscope", "doctor", "--cluster", site.file, "--path", "/tmp/digits", "--format", "json")

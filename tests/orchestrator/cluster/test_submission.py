@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,8 @@ from typer.testing import CliRunner
 
 from stallscope.cli.app import app
 from stallscope.errors import InputError, StallscopeError
-from stallscope.orchestrator.cluster import home, launcherfile
+from stallscope.orchestrator.cluster import fitness, home, launcherfile
+from stallscope.orchestrator.cluster.tunnel import ssh_command
 from stallscope.store.files import write_json
 from stallscope.store.layout import RunFolder
 
@@ -79,6 +82,27 @@ def test_a_dry_run_for_a_cluster_gives_gpu_hours_and_needs_no_data_here(invoke):
     shape = ["--nodes", 2, "--ranks-per-node", 4, "--steps", 900, "--repeats", 3, "--data", "/only/on/nodes"]
     text = invoke("run", "--address", "127.0.0.1:1", "--dry-run", *shape, "train.py").stdout
     assert "3 trials" in text and "GPU-hours: 6.00 for each second that a step takes" in text
+
+
+def test_a_dry_run_refuses_more_nodes_than_the_clusters_file_lists(invoke):
+    Path("c.yaml").write_text("provider: {type: local, head_ip: a, worker_ips: [b]}\nauth: {ssh_user: me}")
+    assert "nodes=2" in invoke("run", "--cluster", "c.yaml", "--dry-run", "--nodes", 2, "train.py").stdout
+    with pytest.raises(InputError, match=r"needs 3 nodes, and \S*c.yaml allows 2"):
+        invoke("run", "--cluster", "c.yaml", "--dry-run", "--nodes", 3, "train.py")
+
+
+def test_the_tunnel_goes_through_the_files_proxy_to_the_node_id_if_it_says_so(tmp_path):
+    provider = {"type": "local", "head_ip": "inner", "external_head_ip": "outer"}
+    for by_id, host in ((False, "outer"), (True, "inner")):
+        auth = {"ssh_user": "me", "ssh_proxy_command": "nc %h %p", "ssh_proxy_use_node_id": by_id}
+        command = ssh_command(launcherfile.head_login(tmp_path, {"provider": provider, "auth": auth}), 1)
+        assert "-oProxyCommand=nc %h %p" in command and command[-2] == host
+
+
+def test_a_python_that_lacks_our_packages_says_so():
+    done = subprocess.run([sys.executable, "-I", "-S", fitness.__file__], capture_output=True, text=True)
+    assert done.returncode == 2 and "lacks ray, pyarrow" in done.stderr
+    assert subprocess.run([sys.executable, fitness.__file__]).returncode == 0
 
 
 def run_with(path, statuses):

@@ -97,3 +97,10 @@ def test_the_job_client_makes_every_request_through_one_method_which_passes_a_ti
     assert [options["timeout"] for options in sent] == [(1, 2)]
     for method in ("submit_job", "get_job_info", "get_job_logs", "list_jobs", "stop_job", "get_version"):
         assert "_do_request" in names_in(getattr(JobSubmissionClient, method))
+
+
+def test_a_clouds_head_is_found_by_its_id_as_ray_attach_finds_it():
+    from ray.autoscaler._private import commands
+
+    parameters = list(inspect.signature(commands._get_running_head_node).parameters)
+    assert parameters[:3] == ["config", "printable_config_file", "override_cluster_name"]

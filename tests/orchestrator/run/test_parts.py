@@ -7,7 +7,7 @@ import pytest
 
 from stallscope.errors import InputError
 from stallscope.orchestrator import failures
-from stallscope.orchestrator.compute.capacity import ClusterNode, refusal, suitable, with_ranks
+from stallscope.orchestrator.compute.capacity import ClusterNode, choices, refusal, suitable, with_ranks
 from stallscope.orchestrator.sweep.plan import make_plan
 from tests.support.sandbox import STALLSCOPE
 
@@ -25,6 +25,14 @@ def test_each_rank_gets_a_gpu_where_the_cluster_has_any():
     assert "2 nodes with 4 GPUs" in said and "1 node (cores: 8, GPUs: 2)" in said
     assert refusal([SMALL], plan(ranks_per_node=4, network__backend="gloo"), embedded=True) is None
     assert refusal([HEAD], plan(ranks_per_node=64), embedded=True) is None
+
+
+def test_nodes_are_of_one_kind_where_there_are_enough_and_have_a_gpu_for_each_rank():
+    other = ClusterNode("other", "other", "other", 8, 2)
+    assert choices([SMALL, BIG], plan(ranks_per_node=4, network__backend="gloo")) == [[BIG]]
+    assert choices([HEAD, SMALL, other, BIG], plan(nodes=2)) == [[SMALL, other]]
+    assert choices([HEAD, SMALL, BIG], plan(nodes=2)) == [[BIG, SMALL]]
+    assert choices([SMALL, other, BIG], plan(), earlier_hosts={"other"}) == [[other], [BIG], [SMALL, other]]
 
 
 def test_a_config_without_ranks_takes_the_gpus_if_its_batch_allows():

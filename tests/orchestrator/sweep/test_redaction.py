@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -31,7 +32,11 @@ def stallscope(monkeypatch, capsys, tmp_path):
 @pytest.mark.parametrize("words", [["run", "train.py", *ARGS], ["tune", "train.py", *ARGS], ["sweep", "sweep.yaml"]])
 def test_a_dry_run_shows_no_secret_and_no_control_code(stallscope, words):
     shown = stallscope(words[0], "--dry-run", "--set", SETTING, *words[1:])
-    assert "--max-tokens 512" in shown and r"a\x1b[2Jb\x9b" in shown and shown.count("[redacted") == 3
+    assert (
+        "--max-tokens 512" in shown
+        and r"a\x1b[2Jb\x9b" in shown
+        and len(set(re.findall(r"\[redacted.*?]", shown))) == 3
+    )
     assert "sesame" not in shown and shown.replace("\n", "").isprintable()
 
 
