@@ -55,7 +55,7 @@ class Adviser:
         for finding in findings:
             known = self._known.get((config, finding.kind)) if finding in open_ones else None
             _apply(finding, known or _Known(None, None, unchecked(finding, trial)))
-        entry.findings = by_weight(findings)
+        entry.findings = by_weight(findings, entry.step_ms)
 
     def conclude(self, configs: Sequence[ConfigReport], entries: Sequence[TrialReport], repeats: Repeats) -> None:
         """Once all trials are in: hold the settings against the sweep and each other, and put them into words.

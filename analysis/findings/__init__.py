@@ -2,6 +2,8 @@
 
 from stallscope.schema.report import Finding
 
+from ..attribution.culprit import NOTABLE_LEAD
+from ..attribution.verdict import VERDICT_SHARE
 from . import (
     cpu,
     epochs,
@@ -51,17 +53,23 @@ def findings_of(evidence: Evidence) -> list[Finding]:
     found = [finding for rule in _UNTIMED_RULES for finding in rule(evidence)]
     if timed := evidence.timed():
         found += [finding for rule in _TIMED_RULES for finding in rule(timed)]
-    return by_weight(without_explained(found))
+    return by_weight(without_explained(found), timed and timed.budget.step_ms)
 
 
-def by_weight(findings: list[Finding]) -> list[Finding]:
+def by_weight(findings: list[Finding], step_ms: float | None = None) -> list[Finding]:
     """The one with most to gain first. `rare_stalls` says only when time was lost, so it follows one that says why."""
     explained = {each.cause for each in findings if each.kind not in ("rare_stalls", "jitter")}
-    return sorted(findings, key=lambda each: (each.kind == "rare_stalls" and each.cause in explained, weight(each)))
+    return sorted(
+        findings, key=lambda each: (each.kind == "rare_stalls" and each.cause in explained, weight(each, step_ms))
+    )
 
 
-def weight(finding: Finding) -> tuple[bool, float, float]:
+def weight(finding: Finding, step_ms: float | None = None) -> tuple[bool, float, float]:
     """With no prediction, what is at stake stands for the gain. Time that may be beyond remedy comes last."""
     known = (finding.max_gain_ms, finding.predicted_gain_ms, finding.at_stake_ms, 0)
+    gain_ms, stake_ms = next(each for each in known if each is not None), finding.at_stake_ms or 0
+    everyones = finding.kind in ("slow_link", "busy_neighbours") and finding.rank is None and finding.host is None
+    if everyones and step_ms and stake_ms < VERDICT_SHARE * step_ms:  # no job gets rid of all of it
+        gain_ms -= min(gain_ms, NOTABLE_LEAD * step_ms)
     no_remedy = finding.kind == "jitter" or (finding.kind, finding.cause) == ("blocked_in_model", "compute")
-    return no_remedy, -next(each for each in known if each is not None), -(finding.at_stake_ms or 0)
+    return no_remedy, -gain_ms, -stake_ms

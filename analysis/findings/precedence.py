@@ -24,7 +24,8 @@ def leading(result: Measurements) -> list[Finding]:
     behind_verdict = [each for each in timed if cause is not None and each.cause == cause][:1]
     apart = [each for each in result.findings if KINDS[each.kind].opens and _matters(each, step_ms)]
     wrong = [each for each in apart if each.kind == "no_gradient_exchange"]  # speed is beside the point then
-    shown = {each.kind: each for each in (*wrong, *behind_verdict, *apart)}
+    small_stall = [each for each in timed[:1] if cause == "compute" and _matters(each, step_ms)]
+    shown = {each.kind: each for each in (*wrong, *behind_verdict, *apart, *small_stall)}
     return list(shown.values())[:_MOST_LEADING] or timed[: cause is not None]
 
 

@@ -34,7 +34,7 @@ def findings(configs: Sequence[ConfigReport], brief: bool, opened: ConfigReport 
     def order(pair: tuple[ConfigReport, Finding]) -> tuple[bool, bool, float, float]:
         config, finding = pair
         behind_verdict = config is configs[0] and finding.cause and finding.cause == config.verdict.cause
-        return not behind_verdict, *weight(finding)
+        return not behind_verdict, *weight(finding, config.step_ms)
 
     ranked = sorted((sorted(group, key=order) for group in groups.values()), key=lambda group: order(group[0]))
     timed = [group for group in ranked if group[0][1].at_stake_ms]

@@ -55,7 +55,7 @@ def config_report(config: ConfigRecord, trials: Sequence[TrialReport], repeats: 
         intervals=Intervals(intervals["step_ms"], intervals["samples_per_s"], {c: intervals[c] for c in CAUSES}),
         verdict=verdict,
         startup_verdict=startup_verdict(averages["startup_ms"]),
-        findings=_recurring(known),
+        findings=_recurring(known, means["step_ms"]),
         notes=list(dict.fromkeys(note for trial in trials for note in trial.notes)),
         hang=next((trial.hang for trial in reversed(trials) if trial.hang), None),
         episodes=[episode for trial in trials for episode in trial.episodes],
@@ -106,10 +106,11 @@ def _verdict(budget_ms: Times, step_ms: float, trials: Sequence[TrialReport]) ->
     return verdict
 
 
-def _recurring(trials: Sequence[TrialReport]) -> list[Finding]:
+def _recurring(trials: Sequence[TrialReport], step_ms: float | None) -> list[Finding]:
     """The findings of most repeats, each as the repeat with the median stake saw it."""
     seen: dict[tuple[str, str | None], list[Finding]] = defaultdict(list)
     for trial in trials:
         for finding in trial.findings:
             seen[finding.kind, finding.evidence.get("setting")].append(finding)
-    return by_weight([by_weight(each)[len(each) // 2] for each in seen.values() if 2 * len(each) > len(trials)])
+    medians = [by_weight(each)[len(each) // 2] for each in seen.values() if 2 * len(each) > len(trials)]
+    return by_weight(medians, step_ms)

@@ -138,6 +138,12 @@ def test_a_slow_host_is_named_with_its_ranks(tmp_path):
     assert entry["findings"][0]["summary"].startswith("Ranks 4-7 spend")
 
 
+@pytest.mark.parametrize(("transfer", "first"), [(10, "blocking_call"), (20, "slow_link")])
+def test_transfer_that_any_job_has_comes_after_a_stall_of_its_size(tmp_path, transfer, first):
+    trial = play(tmp_path, lambda rank, step: [("blocked", transfer - 1), ("forward", 80), meet(transfer)])
+    assert len(trial["findings"]) == 2 and trial["findings"][0]["kind"] == first
+
+
 def test_one_stall_in_compute_makes_no_straggler(tmp_path):
     phases = noisy(2)
     phases[0, 1, 7] += 3000
