@@ -10,13 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 from ..recording.imports import after_import
 from .guard import RAISED, Guard
 
-# What it is called, and the module and class that it is built with. The one of torch's has no public class.
+# What it is called, and the module and the class or function that sets it up. Those of torch are private.
 ENGINES = (
     ("composable DDP (replicate)", "torch.distributed._composable.replicate", "_ReplicateState"),
     ("DeepSpeed's pipeline engine", "deepspeed.runtime.pipe.engine", "PipelineEngine"),
     ("Megatron's DDP", "megatron.core.distributed", "DistributedDataParallel"),
     ("FairScale's FSDP", "fairscale.nn.data_parallel", "FullyShardedDataParallel"),
     ("FairScale's sharded DDP", "fairscale.nn.data_parallel", "ShardedDataParallel"),
+    ("DeepEP", "deep_ep", "Buffer"),
+    ("torchcomms", "torchcomms", "new_comm"),
+    ("symmetric memory's fused operators", "torch.distributed._symmetric_memory", "get_symm_mem_workspace"),
 )
 _FOREIGN_OPTIMIZERS = {"horovod": "Horovod"}
 _KNOWN_DEVICES = ("cpu", "cuda", "meta")
@@ -35,7 +38,8 @@ class UnsupportedProbe:
     def _watch(self, loaded: str) -> None:
         for name, module, kind in ENGINES:
             if module == loaded and (engine := getattr(sys.modules[module], kind, None)):
-                self.guard.patch(engine, "__init__", partial(self._refuse, name), lambda token, result: None)
+                place = (engine, "__init__") if isinstance(engine, type) else (sys.modules[module], kind)
+                self.guard.patch(*place, partial(self._refuse, name), lambda token, result: None)
 
     def _refuse(self, name: str, *call: Any) -> None:
         text = f"the script uses {name}, which stallscope does not support: only the step time is right"

@@ -145,3 +145,11 @@ def test_fsdp_settings_change_what_travels(launch, variant):
         ("forward", "all_gather"): before["forward", "all_gather"],
         ("backward", "reduce_scatter"): before["backward", "reduce_scatter"] / 2,
     }
+
+
+@pytest.mark.parametrize("variant", ["fsdp", "fsdp2-tensor", "pipeline"])
+def test_the_line_that_holds_up_the_last_rank_is_sampled(launch, variant):
+    result = run(launch, variant)
+    samples = measured(result, "stacks").merge(result.table("frames"), on=["rank", "frame"])
+    asleep = samples.query(f"rank == {VARIANTS[variant][0] - 1} and function == 'pause' and state == 'blocked'")
+    assert set(zip(asleep["phase"], asleep["work"], strict=True)) == {("forward", "side")}

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import fetch, pin_memory
 
+from stallscope.tracer.probes.functional import NAMESPACE, OPERATORS
 from stallscope.tracer.probes.loader_classes import workers_iterator
 from stallscope.tracer.probes.unsupported import ENGINES
 
@@ -123,7 +124,19 @@ def test_the_compiler_announces_its_work_and_hands_over_each_graph(monkeypatch):
 def test_the_classes_of_unsupported_parallelism_are_where_they_are_looked_for():
     for _, module, kind in ENGINES:
         if module.startswith("torch."):
-            assert "__init__" in vars(getattr(importlib.import_module(module), kind))
+            found = getattr(importlib.import_module(module), kind)
+            assert inspect.isfunction(found) or "__init__" in vars(found)
+
+
+def test_the_functional_collectives_are_operators_with_one_kernel_for_all_devices():
+    names = [*OPERATORS, "wait_tensor", "batch_p2p_ops"]
+    for packet in [
+        *(getattr(getattr(torch.ops, NAMESPACE), name) for name in names),
+        torch.ops._dtensor.shard_dim_alltoall,
+    ]:
+        assert packet.default.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd)
+        last = [each.name for each in packet.default._schema.arguments if not each.kwarg_only][-1]
+        assert last == ("tensor" if packet.__name__ == "wait_tensor" else "group_name")
 
 
 def test_python_starts_and_ends_a_program_with_these():
