@@ -53,6 +53,7 @@ HANGS = [
     Case("die", "link", 4, 2, cut="nomaster"),
     Case("cut", "link", 2, 1, cut="down"),
     Case("cut", "link", 4, 3, cut="nomaster"),
+    Case("timeout", "blocked", rank=0, says="A collective timed out after 15 s"),
     Case("pause", "blocked"),  # it recovers
 ]
 SLOW = [

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ parser.add_argument("--slow", type=float, default=25, help="seconds that what is
 args = parser.parse_args()
 STEP_S, FAULT_STEP, STEPS, WIDTH = 0.05, 12, 18, 16
 
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(seconds=15 if args.fault == "timeout" else 600))
 rank, world = dist.get_rank(), dist.get_world_size()
 fault = args.fault if args.rank in (rank, -1) else None
 
@@ -83,7 +84,7 @@ def slow_backend(graph, inputs):
 
 
 def evaluate_on_a_server():
-    time.sleep(args.slow)
+    time.sleep(args.slow)  # at: timeout
 
 
 def misbehave():
@@ -118,7 +119,7 @@ def misbehave():
                 for _ in range(int(args.slow / STEP_S)):
                     network(torch.randn(4, WIDTH))
             network.train()
-        case "remote_validation":
+        case "remote_validation" | "timeout":
             evaluate_on_a_server()
         case "checkpoint":
             torch.save({"model": network.state_dict(), "rest": SlowToWrite()}, args.folder / "last.pt")

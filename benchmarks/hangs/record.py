@@ -37,10 +37,6 @@ def record(cases: Sequence[Case], runs: Path, options: Sequence[str] = (), slow_
         process.join()
 
 
-def output_of(folder: Path) -> str:
-    return "".join(path.read_text() for path in sorted(folder.glob("launch/trials/*/logs/*.log")))
-
-
 def _run(case: Case, folder: Path, options: Sequence[str], slow_s: float) -> None:
     reap.adopt_orphans()
     with ExitStack() as stack:

@@ -14,6 +14,7 @@ from .waiting import Snapshots
 
 # Waiting longer does not end these, whatever the job was doing.
 _CERTAIN = frozenset(("out_of_batches", "skipped_backward", "mismatch", "stopped", "exited", "link"))
+_LAST_LOOK_S = 5  # a snapshot may be this much older than the rank's end
 
 
 def hang_if_overdue(snapshots: Snapshots, world_size: int) -> Hang | None:
@@ -29,16 +30,22 @@ def hang_if_overdue(snapshots: Snapshots, world_size: int) -> Hang | None:
     return hang if hang.kind in _CERTAIN and all(each.state != "working" for each in live) else None
 
 
+def has_timed_out(snapshot: Snapshot) -> bool:
+    """Whether a rank that has failed since this snapshot had waited for about as long as its backend allows."""
+    timeout_s = snapshot.collectives.timeout_s
+    return snapshot.state == "waiting" and timeout_s is not None and snapshot.quiet_s + _LAST_LOOK_S >= timeout_s
+
+
 def diagnose(snapshots: Snapshots, world_size: int) -> Hang:
     faults = faults_of(snapshots, world_size)
     faults.sort(key=lambda fault: fault.kind not in _CERTAIN)
     guilty = sorted({rank for fault in faults for rank in fault.ranks})
-    waiting = sorted(rank for rank, each in snapshots.items() if each.state == "waiting" and rank not in set(guilty))
+    waiting = sorted({rank for rank, each in snapshots.items() if each.state == "waiting"}.difference(guilty))
     missing = sorted(set(range(world_size)) - snapshots.keys())
     first = faults[0]
     has_a_line = first.kind not in ("link", "absent") and first.ranks and first.ranks[0] in snapshots
     thread = sentences.guilty_thread(snapshots[first.ranks[0]]) if has_a_line else None
-    quiet_s = min((each.quiet_s for each in snapshots.values() if each.quiet_s), default=None)
+    quiet_s = min((each.quiet_s for each in snapshots.values() if each.stalled and each.quiet_s), default=None)
     return Hang(
         kind=first.kind,
         ranks=guilty,

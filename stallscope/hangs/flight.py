@@ -27,7 +27,7 @@ class Entry(Struct):
     retired: bool = False
     input_sizes: list[list[int]] | None = None
     input_dtypes: list[str] | None = None
-    time_created_ns: int = 0
+    timeout_ms: int = 0
     frames: Any = None
 
     @property
@@ -110,6 +110,7 @@ def collectives_of(dump: Dump, members: Mapping[str, list[int]], pending: Sequen
         groups=groups,
         pending=[each for each in operations if each is not None],
         precedent=_precedent(dump.entries, pending[0]) if pending else None,
+        timeout_s=pending[0].timeout_ms / 1000 or None if pending else None,
     )
 
 

@@ -81,6 +81,7 @@ class Collectives(Struct, kw_only=True):
     groups: dict[str, Group] = {}
     pending: list[Operation] = []
     precedent: int | None = None
+    timeout_s: float | None = None  # after which the backend gives up on the first pending one
 
 
 class Connections(Struct, kw_only=True):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stallscope.hangs.deadline import PATIENT_S
-from stallscope.hangs.diagnosis import announcement, hang_if_overdue
+from stallscope.hangs.diagnosis import announcement, diagnose, hang_if_overdue, has_timed_out
 from stallscope.hangs.monitor import Monitor
-from stallscope.schema.hangs import Hang
+from stallscope.schema.hangs import Hang, Snapshot
 from stallscope.store.hangs import HangFiles, read_hang, write_hang, write_snapshots
 from stallscope.store.layout import TrialFolder
 
@@ -14,6 +14,7 @@ from .roll import Roll
 
 _LISTEN_EVERY_S = 1.9  # for a roll call
 _UPDATE_EVERY_S = 10.0
+_UNWINDING_S = 30.0  # from the error of a collective to the end of the process
 _GOING_ON_S = 3.0  # a rank also moves when its collective raises, and then ends
 
 
@@ -34,6 +35,7 @@ class Judge:
         self._called, self._listened_at = False, 0.0
         self._open: Hang | None = None  # whoever declared it
         self._declared: _Declared | None = None
+        self._unjudged: tuple[dict[int, Snapshot], float] = {}, 0.0  # the last that were no hang, and when
 
     def look(self) -> None:
         monitor, now = self._monitor, self._monitor.now
@@ -51,7 +53,7 @@ class Judge:
         if not (suspicious or self._called):
             roll.withdraw()
             return
-        snapshots = monitor.snapshots()
+        snapshots = monitor.snapshots(in_full=True)
         for snapshot in snapshots.values() if len(snapshots) < monitor.world_size else ():
             roll.publish(snapshot, now)
         records = roll.files.records()
@@ -62,10 +64,17 @@ class Judge:
         elif suspicious and not self._declared and roll.leads(min(snapshots), monitor.world_size, now):
             everyone = roll.gather(snapshots, monitor.world_size, now)
             if everyone and (hang := hang_if_overdue(everyone, monitor.world_size)):
-                self._say(announcement(hang))
-                self._declared = _Declared(len(records), hang, now - (hang.duration_s or 0), now)
-                self._follow(self._declared)
-                write_snapshots(trial, len(records), everyone.values())
+                self._declare(hang, everyone, announcement(hang))
+            else:
+                self._unjudged = roll.last_read() | snapshots, now
+
+    def _declare(self, hang: Hang, snapshots: dict[int, Snapshot], text: str) -> None:
+        self._say(text)
+        now, files = self._monitor.now, self._roll.files
+        self._declared = _Declared(len(files.records()), hang, now - (hang.duration_s or 0), now)
+        self._unjudged = {}, now
+        self._write(self._declared, now, recovered=False)
+        write_snapshots(files.trial, self._declared.number, snapshots.values())
 
     def must_end(self) -> bool:
         """A silent rank may only be cut off from `--out`, as by the checkpoint that it writes there."""
@@ -75,7 +84,15 @@ class Judge:
         return hang.kind != "silent" or (hang.duration_s or 0) >= PATIENT_S
 
     def close(self, ended_well: bool) -> None:
-        if declared := self._declared:
+        """A collective that times out ends the job, even if the rank that it waited for was only slow."""
+        (snapshots, seen_at), monitor = self._unjudged, self._monitor
+        own = [snapshots[rank] for rank in monitor.ranks.keys() & snapshots.keys()]
+        if not ended_well and monitor.now - seen_at < _UNWINDING_S and any(map(has_timed_out, own)):
+            hang = diagnose(snapshots, monitor.world_size)
+            hang.summary = f"A collective timed out after {own[0].collectives.timeout_s or 0:.0f} s. {hang.summary}"
+            hang.next_step += " To wait longer, give `init_process_group` a larger `timeout`."
+            self._declare(hang, snapshots, hang.summary)
+        elif declared := self._declared:
             end = self._monitor.now if declared.resumed_at is None or not ended_well else declared.resumed_at
             self._write(declared, end, recovered=ended_well)
         self._roll.withdraw()

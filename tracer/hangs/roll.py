@@ -92,6 +92,9 @@ class Roll:
                 found |= _by_record(rank, record)
         return found
 
+    def last_read(self) -> dict[int, Snapshot]:
+        return {rank: snapshot for rank, (_, snapshot, _) in self._read.items()}
+
     def _was_saving(self, rank: int, now: float) -> bool:
         """A checkpoint can keep its host's other writes from the shared storage."""
         return (
