@@ -33,7 +33,6 @@ def score(case: Case, folder: Path) -> tuple[list[str], float | None, str]:
     hang, recovers = hangs[0], case.fault == "pause"
     took_s = HangFiles(trial).snapshots(0).stat().st_mtime - float((folder / "began").read_text())
     place = hang.where and (Path(hang.where.file).name, hang.where.line)
-    ending = "1" if case.fault == "timeout" else "124"
     checks = {
         f"kind {hang.kind}": hang.kind == case.kind,
         f"ranks {hang.ranks}": hang.ranks == [case.rank],
@@ -43,7 +42,7 @@ def score(case: Case, folder: Path) -> tuple[list[str], float | None, str]:
         f"{alarms} alarms": alarms == 1,
         "late": took_s <= WITHIN_S,
         f"recovered is {hang.recovered}": hang.recovered == recovers,
-        f"exit codes {codes}": codes == {"0"} if recovers else "0" not in codes and ending in codes,
+        f"exit codes {codes}": codes == {"0"} if recovers else "124" in codes and "0" not in codes,
     }
     return [name for name, right in checks.items() if not right], took_s, hang.summary
 

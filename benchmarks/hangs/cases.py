@@ -43,6 +43,7 @@ HANGS = [
     Case("own_open", "blocked", rank=0, says="sample.jpg"),
     Case("deadlock", "deadlock", says="The thread logger"),
     Case("deadlock", "deadlock", 4, 2, "pipeline"),
+    Case("poll", "blocked", 2, 0, "schedule"),
     Case("poll", "blocked", 4, 3, "grid"),
     Case("gil", "gil", 2, 1, "fsdp"),
     Case("gil_thread", "gil", 4, 0, says="in the thread metrics"),

@@ -22,7 +22,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("fault")
 parser.add_argument("--rank", type=int, default=1)
 parser.add_argument("--folder", type=Path, required=True, help="gets the time of the fault")
-parser.add_argument("--style", choices=("ddp", "fsdp", "pipeline", "grid"), default="ddp")
+parser.add_argument("--style", choices=("ddp", "fsdp", "pipeline", "schedule", "grid"), default="ddp")
 parser.add_argument("--cut", help="the command that cuts this rank's link")
 parser.add_argument("--slow", type=float, default=25, help="seconds that what is only slow takes")
 args = parser.parse_args()
@@ -153,6 +153,11 @@ if args.style == "fsdp":
 
     for module in (*network.layers, network):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (world,)))
+elif args.style == "schedule":
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    stage = PipelineStage(network, rank, world, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 2, loss_fn=nn.functional.mse_loss)
 elif args.style == "grid":  # ranks 0 and 1 are a pair, and 0 and 2 are replicas
     mesh = dist.init_device_mesh("cpu", (world // 2, 2))
     model, pair = DistributedDataParallel(network, process_group=mesh.get_group(0)), mesh.get_group(1)
@@ -170,6 +175,8 @@ for step, batch in enumerate(DataLoader(Samples(), None, num_workers=2 * (args.f
         misbehave()
     if args.style == "pipeline":
         pipeline_passes(batch)
+    elif args.style == "schedule":
+        schedule.step(*[batch] * (rank == 0), target=batch if rank == world - 1 else None)
     else:
         if pair and now != "skip_pair":
             dist.all_reduce(batch, group=pair)

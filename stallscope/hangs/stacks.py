@@ -60,12 +60,11 @@ def as_text(snapshot: Snapshot) -> str:
     """The stacks of a rank and its workers, as Python prints a traceback."""
     threads = [(f"Thread {each.name}", each) for each in snapshot.threads]
     threads += [(f"Loader worker {each.number}", each.threads[0]) for each in snapshot.workers if each.threads]
-    return "".join(
-        f"{title}:\n"
-        + "".join(f'  File "{each.file}", line {each.line}, in {each.function}\n' for each in thread.frames)
-        for title, thread in threads
-        if thread.frames
-    )
+    lines = []
+    for title, thread in threads:
+        lines += [f"{title}:"] * bool(thread.frames)
+        lines += [f'  File "{at.file}", line {at.line}, in {at.function.rpartition(".")[2]}' for at in thread.frames]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def waits_for_peers(frames: Sequence[Frame]) -> bool:

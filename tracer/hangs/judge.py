@@ -56,9 +56,8 @@ class Judge:
         snapshots = monitor.snapshots(in_full=True)
         for snapshot in snapshots.values() if len(snapshots) < monitor.world_size else ():
             roll.publish(snapshot, now)
-        records = roll.files.records()
-        if records and (last := read_hang(records[-1])) and not last.recovered:
-            self._open = last
+        self._open = self.open_hang()
+        if self._open:
             for each in monitor.ranks.values():
                 each.in_hang = each.stalled
         elif suspicious and not self._declared and roll.leads(min(snapshots), monitor.world_size, now):
@@ -75,6 +74,10 @@ class Judge:
         self._unjudged = {}, now
         self._write(self._declared, now, recovered=False)
         write_snapshots(files.trial, self._declared.number, snapshots.values())
+
+    def open_hang(self) -> Hang | None:
+        last = next(map(read_hang, reversed(self._roll.files.records())), None)
+        return last if last and not last.recovered else None
 
     def must_end(self) -> bool:
         """A silent rank may only be cut off from `--out`, as by the checkpoint that it writes there."""

@@ -2,11 +2,9 @@
 
 import _thread
 import ctypes
-import gc
 import json
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -19,6 +17,7 @@ from types import FrameType
 from stallscope.schema.inquiry import Answer, ThreadAnswer, monitor_path, pipe_path
 
 from ..recording.session import Session
+from ..sampling.sampler import current_frames
 from .position import Position
 
 _SET_PTRACER = 0x59616D61
@@ -87,14 +86,8 @@ def _serve(pipe: str, main: int, complete: Complete) -> None:
 
 
 def _answer(main: int, complete: Complete) -> bytes:
-    collecting = gc.isenabled()
-    gc.disable()  # a collection inside `_current_frames` can deadlock Python 3.11
-    try:
-        frames = sys._current_frames()
-    finally:
-        if collecting:
-            gc.enable()
-    del frames[threading.get_ident()]  # this frame, which would keep the others alive in a cycle
+    frames = current_frames()
+    del frames[threading.get_ident()]  # this thread's, which would keep the others alive in a cycle
     known = {thread.ident: thread for thread in threading.enumerate()}
     idents = sorted(frames, key=lambda ident: ident != main)
     answer = Answer(

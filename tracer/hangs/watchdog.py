@@ -78,6 +78,8 @@ class Watchdog:
                     self._end_rank(pid)
         with suppress(OSError):
             judge.close(self._ended_well)
+            if self._exit_on_hang and not self._ended_well and judge.open_hang():  # a peer was ended first
+                self.ended_rank = True
 
     def _end_rank(self, pid: int) -> None:
         """As a launcher would: first it is asked to."""

@@ -206,14 +206,14 @@ class Sampler:
 
     def _stacks(self, idents: list[int]) -> tuple[dict[int, int], bool]:
         """These threads' stacks, and whether the main thread is in an operator. No frame outlives this call."""
-        frames = _current_frames()
+        frames = current_frames()
         del frames[threading.get_ident()]  # this frame, which would keep the others alive in a cycle
         main = frames.get(self._ident)
         in_operator = main is not None and main.f_code.co_code[main.f_lasti] in _OPERATORS
         return {ident: self.log.number(frames[ident]) for ident in idents if ident in frames}, in_operator
 
 
-def _current_frames() -> dict[int, FrameType]:
+def current_frames() -> dict[int, FrameType]:
     """A garbage collection inside `sys._current_frames` can deadlock Python 3.11, so the collector is paused.
 
     No bytecode runs between these calls. So no other thread does, whose own `gc.disable()` would be undone.
