@@ -16,6 +16,7 @@ from .series import Stretch, runs
 FEWEST_STEPS = 8  # of a level. Anything shorter is a stall
 _SIGMAS = 4  # a long job has thousands of places where a level could change by chance
 _GRADUAL_MARGIN = 1.5  # times the least rise, for a shift with no abrupt edge: it may be the top of a slow wander
+_STEEP, _PLAIN = 4, 0.8  # times the least rise, and a share of the variance
 _MOST_BLOCKS = 2**15  # that the merging starts from
 _NORMAL_SHARE = 0.1  # of the steps, that a level needs to count as the normal one
 _FEWEST_AT_START = 30  # steps of the first level, for it to be the normal one however small its share
@@ -32,8 +33,13 @@ class Levels:
         self._jumps = np.zeros(len(ms) + 1)  # the abrupt one before each position
 
     def slow_stretches(self, cause: str | None) -> Iterator[Stretch]:
-        if len(self._ms) < 3 * FEWEST_STEPS or len(edges := self._edges()) < 3:
+        """A drift through the whole of a short series makes up its own noise, so it is also looked for directly."""
+        if len(self._ms) < 3 * FEWEST_STEPS:
             return
+        yield from list(self._raised(cause)) or filter(None, [self._drift(cause, 0, len(self._ms), unaided=True)])
+
+    def _raised(self, cause: str | None) -> Iterator[Stretch]:
+        edges = self._edges()
         counts, means = np.diff(edges), self._means(edges)
         order = np.argsort(means)
         base = order[np.searchsorted(np.cumsum(counts[order]), _NORMAL_SHARE * len(self._ms))]
@@ -44,7 +50,7 @@ class Levels:
         normal = np.flatnonzero(np.repeat(~raised, counts))
         for first, stop in zip(*runs(raised), strict=True):
             own, earliest = edges[first : stop + 1], int(edges[np.flatnonzero(np.append(True, raised[:first]))[-1]])
-            if drift := self._drift(cause, earliest, int(own[0]), int(own[-1])):
+            if drift := self._drift(cause, max(earliest, int(own[0] - 3 * (own[-1] - own[0]))), int(own[-1])):
                 yield drift
                 continue
             for start, end in pairwise(own[_where_it_doubles(rise[first:stop], self._jumps[own[1:-1]] != 0)]):
@@ -52,12 +58,12 @@ class Levels:
                 if extra_ms >= self._least_ms * (1 if self._jumps[[start, end]].any() else _GRADUAL_MARGIN):
                     yield Stretch("shift", cause, np.arange(start, end), normal, extra_ms)
 
-    def _drift(self, cause: str | None, earliest: int, start: int, end: int) -> Stretch | None:
-        """The levels are raised from `start` to `end`, after normal steps that began at `earliest`."""
-        since = max(earliest, start - 3 * (end - start))
-        if (begins := ramp_of(self._ms[since:end])) is None:
+    def _drift(self, cause: str | None, since: int, end: int, *, unaided: bool = False) -> Stretch | None:
+        """`unaided`: no change of level was significant, so the ramp must be steep and plain by itself."""
+        ramp = ramp_of(self._ms[since:end], self._least_ms)
+        if not ramp or (unaided and (ramp.rise_ms < _STEEP * self._least_ms or ramp.explains < _PLAIN)):
             return None
-        slow = np.arange(since + begins, end)
+        slow = np.arange(since + ramp.begins, end)
         normal = np.arange(since, max(slow[0], since + FEWEST_STEPS))
         extra_ms = float(self._ms[slow].mean() - self._ms[normal].mean())
         return Stretch("drift", cause, slow, normal, extra_ms) if extra_ms >= self._least_ms else None
