@@ -145,5 +145,5 @@ def _ending(attempt: Attempt) -> str:
         return f"The job has finished, {when}."
     if failure is None:
         return f"The job has ended, {when}."
-    who = "" if failure["rank"] is None else f" on rank {failure['rank']}"
-    return f"The job has ended{who}, {when} ({failure['kind']}): {failure['message']}"
+    why = failure["kind"] + ("" if failure["rank"] is None else f", rank {failure['rank']}")
+    return f"The job has ended {when} ({why}): {failure['message']}"

@@ -1,4 +1,4 @@
-"""A trial's attributed steps in bounded memory: all of the latest, and an even sample of the older ones."""
+"""A trial's attributed steps in bounded memory: the first, the latest, and an even sample of those between."""
 
 from collections import deque
 
@@ -15,6 +15,7 @@ from ..episodes.pieces import Breakdown, Piece, breakdown_of
 from ..episodes.series import Series
 
 _LATEST_PIECES, _MOST_OLDER_PIECES = 128, 128
+_FIRST_STEPS = 200  # are kept for good: however long a slowdown lasts, it is still compared with them
 _MOST_BUDGETS, _MOST_BUDGET_CELLS = 12, 2**18
 _RECENT_MS, _INTERVAL_MS = 15_000, 5_000
 _MOST_INTERVALS = 500  # of one piece, which may be a job's whole past
@@ -25,6 +26,7 @@ class History:
     def __init__(self, earlier_steps: int) -> None:
         """`earlier_steps` are those of the job's attempts before this one."""
         self._earlier_steps = earlier_steps
+        self._first: list[Piece] = []
         self._latest: deque[Piece] = deque()
         self._older: list[Piece] = []
         self._aged, self._stride = 0, 1  # of the pieces that have left `_latest`, every `_stride`th is kept
@@ -41,7 +43,7 @@ class History:
 
     @property
     def pieces(self) -> list[Piece]:
-        return [*self._older, *self._latest]
+        return [*self._first, *self._older, *self._latest]
 
     def add(self, trial: StoredTrial, budget: Budget) -> list[Interval]:
         """Returns these steps as intervals."""
@@ -61,8 +63,11 @@ class History:
             cells += piece.cells
         if len(self._latest) > _LATEST_PIECES:
             piece = self._latest.popleft()
-            self._older += [piece] * (self._aged % self._stride == 0)
-            self._aged += 1
+            if sum(map(len, self._first)) < _FIRST_STEPS:
+                self._first.append(piece)
+            else:
+                self._older += [piece] * (self._aged % self._stride == 0)
+                self._aged += 1
         if len(self._older) > _MOST_OLDER_PIECES:
             self._older, self._stride = self._older[::2], 2 * self._stride
 

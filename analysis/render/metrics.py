@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -14,7 +15,7 @@ from stallscope.schema.watch import State, Update
 from .blocks import printable
 
 if TYPE_CHECKING:
-    from tensorboardX import SummaryWriter
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 Series = list[tuple[dict[str, object], float | None]]  # labels, and the value
 
@@ -77,22 +78,23 @@ def _gauges(update: Update) -> Iterator[tuple[str, str, Series]]:
 
 
 class TensorBoardFolder:
+    """It uses TensorBoard's own writer, since the `SummaryWriter` of both torch and tensorboardX imports torch."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._writer: SummaryWriter | None = None
+        self._writer: EventFileWriter | None = None
 
     def write(self, update: Update) -> None:
-        if self._writer is None:
-            from tensorboardX import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-            self._writer = SummaryWriter(str(self.path.absolute()), flush_secs=1)  # absolute: `s3:x` would be a URL
+        self._writer = self._writer or EventFileWriter(str(self.path))
         for interval in update.intervals:
-            for name, value in interval.scalars.items():
-                self._writer.add_scalar(name, value, interval.global_step)
-        for alert in update.alerts:
-            text = "    " + " ".join(printable(alert.summary).split())  # as code, since TensorBoard reads Markdown
-            self._writer.add_text(f"stallscope/{alert.kind}", text, update.recent.global_step if update.recent else 0)
+            values = [{"tag": name, "simple_value": value} for name, value in interval.scalars.items()]
+            self._writer.add_event(Event(wall_time=time.time(), step=interval.global_step, summary={"value": values}))
+        self._writer.flush()
 
     def close(self) -> None:
         if self._writer:
-            self._writer.close()
+            with suppress(OSError):  # which `write` has raised already
+                self._writer.close()

@@ -59,7 +59,7 @@ def test_memory_is_bounded_and_an_episode_outlives_the_steps_that_began_it(tmp_p
     replay = Replay(write(tmp_path / "stored", on([0], 230, 9999, 50), steps=1100), tmp_path / "live")
     follower = Follower(tmp_path / "live")
     updates = play(follower, replay, range(0, 150, 5))
-    assert len(follower._attempt.history.pieces) <= 8 and kinds(updates) == ["episode"]
+    assert len(follower._attempt.history.pieces) <= 13 and kinds(updates) == ["episode"]
     (episode,) = updates[-1].episodes
     assert (episode.first_step, episode.rank, episode.ongoing) == (230, 0, True)
     assert episode.lost_ms == pytest.approx(50 * (episode.last_step - 229), rel=0.03)
@@ -79,7 +79,7 @@ def test_it_waits_for_the_job_and_follows_it_through_a_hang_and_a_restart(health
 
     first.set_state("failed", terminated=True)
     failed = follower.poll(50)
-    assert (failed.state, follower.over) == ("failed", False) and "killed" in failed.alerts[-1].summary
+    assert (failed.state, follower.over) == ("failed", False) and "(hang, rank 1)" in failed.alerts[-1].summary
     second = Replay(healthy, tmp_path / "live", repeat=1)
     updates = play(follower, second, range(0, 16, 3), since=60)
     assert kinds(updates) == ["restart"] and (updates[-1].restarts, updates[-1].state) == (1, "running")
