@@ -130,12 +130,12 @@ def _some(budget: Budget, positions: np.ndarray) -> np.ndarray:
 
 def _breakdown(trial: StoredTrial, budget: Budget, positions: np.ndarray) -> Breakdown:
     ranks, chosen = budget.grid.ranks, _some(budget, positions)
-    budget = budget if len(chosen) == len(budget.lengths) else _only(budget, chosen)
+    budget = budget if len(chosen) == len(budget.lengths) else budget_at(budget, chosen)
     own = np.array([own_by_rank(trial, budget, *parts_of(cause)) for cause in CAUSES], np.float32)
     return Breakdown(len(positions), ranks, own, LineAnalysis(trial, budget).lines)
 
 
-def _only(budget: Budget, positions: np.ndarray) -> Budget:
+def budget_at(budget: Budget, positions: np.ndarray) -> Budget:
     """The budget of those steps alone."""
     steps, samples = budget.grid.steps[positions], budget.samples
     batches, collectives = np.isin(budget.batches["step"], steps), np.isin(budget.collectives.step, positions)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from stallscope.schema.episodes import Episode
 from stallscope.schema.hangs import Hang
 from stallscope.schema.watch import Alert, Interval
@@ -11,6 +13,7 @@ from .. import wording
 from ..attribution.budget import budget_of
 from ..data.trial import StoredTrial
 from ..episodes.hangs import is_stall_of, with_hangs
+from ..episodes.pieces import budget_at
 from .history import History
 from .rows import Rows
 from .tracker import Tracker
@@ -47,17 +50,20 @@ class Attempt:
         if self._rows.read(now):
             self.stepped_at = now
         self.done = ended and not self.behind
-        intervals, alerts = [], list(self._hang_alerts())
-        if self.done or self.behind or now >= self._piece_due:
-            held = self._rows.take(self.trial, now, ended=self.done)
-            if held and (budget := budget_of(held)):
-                held.tables = {}
-                intervals, self._piece_due = self.history.add(held, budget), now + _PIECE_S
+        alerts = list(self._hang_alerts())
+        intervals = self._attribute(now) if self.done or self.behind or now >= self._piece_due else []
         if intervals or (self.done and self.history.recent):
             for alert in self._tracker.search(self.trial, self.history.pieces, ended=self.done):
                 if not any(alert.episode and is_stall_of(alert.episode, hang) for hang in self._hangs):
                     alerts.append(alert)
         return intervals, alerts
+
+    def _attribute(self, now: float) -> list[Interval]:
+        taken, held = self._rows.taken, self._rows.take(self.trial, now, ended=self.done)
+        if not held or not (budget := budget_of(held)) or budget.grid.steps[-1] <= taken:
+            return []
+        held.tables, self._piece_due = {}, now + _PIECE_S
+        return self.history.add(held, budget_at(budget, np.flatnonzero(budget.grid.steps > taken)))
 
     def _hang_alerts(self) -> Iterator[Alert]:
         known, self._hangs = self._hangs, read_hangs(self.trial.folder) or self._hangs

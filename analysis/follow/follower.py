@@ -84,6 +84,8 @@ class Follower:
         current = next((each for each in trials if self._attempt and each.folder == self._attempt.trial.folder), None)
         if self._attempt and current:
             self._attempt.trial = current
+            if not _has_ended(current):  # also after it had seemed to: its storage may have been out of reach
+                self._attempt.done = False
             later = trials[trials.index(current) + 1 :] if "status" not in current.record else []
             # Until its first step, a rank may hold a trial's folder for a moment and then join the others.
             self._next = next(

@@ -17,6 +17,10 @@ from ..data.trial import StoredTrial
 _TABLES = ("steps", "collectives", "batches", "stacks")
 _HISTORY_BYTES = 2**23  # of all ranks' logs, that are read of a job's past
 _LEAST_HISTORY_BYTES = 2**15  # of each rank's
+_CONTEXT_STEPS = 8  # that are handed on again, since a step's waits depend on the steps before it
+_SKEW_STEPS = 8  # that ranks which keep up may be apart
+_STORAGE_METRICS = pa.array(["watched_s", "storage_wait_s"])  # the nodes' samples that attribution reads
+_SAMPLE_READS = 20
 
 
 @dataclass
@@ -33,11 +37,12 @@ class HeldTrial(StoredTrial):
 class Rows:
     def __init__(self, trial: StoredTrial) -> None:
         history_bytes = max(_HISTORY_BYTES // trial.world_size, _LEAST_HISTORY_BYTES)
-        self._tail = TrialTail(trial.folder, _TABLES, history_bytes)
+        self._tail = TrialTail(trial.folder, (*_TABLES, "samples"), history_bytes)
         self._held: dict[str, list[pa.Table]] = {name: [] for name in _TABLES}
-        self._last = {name: np.full(trial.world_size, -1) for name in ("steps", "stacks")}  # each rank's last step
+        self._samples: deque[pa.Table] = deque(maxlen=_SAMPLE_READS)
+        self._last = {name: np.full(trial.world_size, -1) for name in _TABLES}  # each rank's last step
         self._seen: deque[tuple[float, int, int]] = deque()  # when, and the last steps of the last and the first rank
-        self._taken = -1
+        self.taken = -1  # the last step that has been handed on
 
     @property
     def behind(self) -> bool:
@@ -47,31 +52,36 @@ class Rows:
     def read(self, now: float) -> bool:
         """Returns whether there were new steps."""
         new = {name: table for name, table in self._tail.read().items() if len(table)}
+        if (samples := new.pop("samples", None)) is not None:
+            self._samples.append(samples.filter(pc.is_in(samples["metric"], _STORAGE_METRICS)))
         for name, table in new.items():
             self._held[name].append(table)
-            if name in self._last:
-                ranks = table["rank"].to_numpy()
-                if (more := int(ranks.max()) + 1 - len(self._last[name])) > 0:
-                    self._last = {key: np.pad(last, (0, more), constant_values=-1) for key, last in self._last.items()}
-                np.maximum.at(self._last[name], ranks, table["step"].to_numpy())
+            ranks = table["rank"].to_numpy()
+            if (more := int(ranks.max()) + 1 - len(self._last[name])) > 0:
+                self._last = {key: np.pad(last, (0, more), constant_values=-1) for key, last in self._last.items()}
+            np.maximum.at(self._last[name], ranks, table["step"].to_numpy())
         self._seen.append((now, int(self._last["steps"][self._keeping_up(now)].min()), int(self._last["steps"].max())))
         while len(self._seen) > 1 and self._seen[1][0] <= now - SILENCE_S:
             self._seen.popleft()
         return "steps" in new
 
     def take(self, trial: StoredTrial, now: float, *, ended: bool) -> HeldTrial | None:
-        """The steps that are complete and have not been taken. Sampled stacks may come one heartbeat after them."""
+        """The steps that are complete and have not been taken, after a few that have."""
         ranks = self._keeping_up(now) & ((self._last["steps"] >= 0) | (not ended))
         if not ranks.any():
             return None
         until = int(self._last["steps"][ranks].min())
-        if not ended:
+        if self.behind:  # Parquet files are read table by table
+            reached = [int(last[ranks].min()) for last in self._last.values()]
+            until = min(until, *(step - 1 if step >= 0 else until for step in reached))
+        elif not ended:  # sampled stacks may come one heartbeat after their steps
             waited = max((last for at, last, _ in self._seen if at <= now - HEARTBEAT_S), default=-1)
             until = min(until, max(waited, int(self._last["stacks"][ranks].min()) - 1))
-        if until <= self._taken:
+        if until <= self.taken:
             return None
         tables = {name: self._split(name, until, ranks) for name in _TABLES}
-        self._taken = until
+        tables |= {"samples": pa.concat_tables(self._samples)} if self._samples else {}
+        self.taken = until
         held = HeldTrial(**{each.name: getattr(trial, each.name) for each in fields(trial)}, tables=tables)
         held.ranks = trial.ranks
         return held
@@ -80,11 +90,15 @@ class Rows:
         """A rank that stays behind for long is not waited for, or the others' rows would pile up."""
         at, _, leading = self._seen[0] if self._seen else (now, -1, -1)
         last = self._last["steps"]
-        return last >= (leading if at <= now - SILENCE_S and last.max() > leading + 1 else -1)
+        return last >= (leading - _SKEW_STEPS if at <= now - SILENCE_S else -1)
 
     def _split(self, name: str, until: int, ranks: np.ndarray) -> pa.Table:
         table = pa.concat_tables(self._held[name] or [arrow_schema(name).empty_table()])
         steps = pc.fill_null(table["step"], -1).to_numpy()
-        self._held[name] = [table.filter(steps > until).combine_chunks()]
-        kept = (steps <= until) & (steps > self._taken) & ranks.take(table["rank"].to_numpy(), mode="clip")
+        self._held[name] = [table.filter(steps > until - _CONTEXT_STEPS).combine_chunks()]
+        kept = (
+            (steps <= until)
+            & (steps > max(self.taken - _CONTEXT_STEPS, -1))
+            & ranks.take(table["rank"].to_numpy(), mode="clip")
+        )
         return table.filter(kept).combine_chunks()

@@ -80,12 +80,16 @@ def test_on_a_terminal_it_draws_the_view(stored):
 )
 def test_bad_options_are_refused(stored, words, message):
     with pytest.raises(InputError, match=message):
-        CliRunner().invoke(app, ["watch", str(stored), *(word.format(stored) for word in words)], catch_exceptions=False)
+        CliRunner().invoke(
+            app, ["watch", str(stored), *(word.format(stored) for word in words)], catch_exceptions=False
+        )
 
 
 def run_example(name, stored, folder, **env):
     env = os.environ | {"HOME": str(folder), "DO_NOT_TRACK": "true"} | env
-    done = subprocess.run([sys.executable, EXAMPLES / name, stored], cwd=folder, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name, stored], cwd=folder, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 

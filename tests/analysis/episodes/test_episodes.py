@@ -56,7 +56,9 @@ def test_a_hang_that_ended_is_one_episode_with_the_rank_and_line_of_the_hang(tmp
     trial = RunFolder(write(tmp_path, on([1], 200, 201, 30_000))).trials()[0]
     told = {"kind": "worker", "ranks": [1], "waiting": [0], "missing": [], "summary": "Rank 1 waits.", "next_step": ""}
     for number, step in enumerate((200, 300)):  # the second was in validation, which is in no step's time
-        write_hang(trial, number, Hang(**told, where=Place("data.py", 5, "f"), step=step, duration_s=25, recovered=True))
+        write_hang(
+            trial, number, Hang(**told, where=Place("data.py", 5, "f"), step=step, duration_s=25, recovered=True)
+        )
     found = episodes(tmp_path)
     assert [facts(each, "first_step", "cause", "rank", "hang") for each in found] == [
         (200, "host", 1, True),

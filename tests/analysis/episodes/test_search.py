@@ -88,7 +88,9 @@ def test_a_gradual_rise_is_a_drift(count, more, first):
 
 
 def test_a_drift_that_passes_from_one_cause_to_another_is_one_drift():
-    made_up = series(200, host=lambda steps: steps / 2 * (steps < 110), disk_io=lambda steps: steps / 2 * (steps >= 110))
+    made_up = series(
+        200, host=lambda steps: steps / 2 * (steps < 110), disk_io=lambda steps: steps / 2 * (steps >= 110)
+    )
     assert found(made_up) == [("drift", "disk_io", about(0, 10), 199)]
 
 

@@ -103,3 +103,12 @@ def test_a_folder_that_is_no_run_is_refused_after_a_moment(tmp_path):
     assert follower.poll(0).state == "waiting"
     with pytest.raises(InputError, match="is not a run folder"):
         follower.poll(10)
+
+
+def test_steps_that_are_longer_than_a_heartbeat_are_followed_one_by_one(tmp_path):
+    stored = write(tmp_path / "stored", lambda rank, steps: 7000 + 2000 * (rank == 1) * (steps >= 20), steps=34)
+    replay = Replay(stored, tmp_path / "live")
+    updates = play(Follower(tmp_path / "live"), replay, range(0, 290, 10))
+    assert kinds(updates) == ["episode"] and [(each.first_step, each.rank) for each in updates[-1].episodes] == [
+        (20, 1)
+    ]
