@@ -13,10 +13,11 @@ from ..data.layout import Layout
 from ..data.stacks import stack_samples
 from ..data.trial import Columns, StoredTrial, arrays
 from . import critical_path, profiled
+from .arrivals import in_order
 from .collectives import Matched, match
 from .crowding import charge_crowding, host_loads
 from .grid import Grid, measured_grid
-from .mesh import MESH_COLUMNS, Mesh, attribute, is_mesh
+from .mesh import Mesh, attribute, is_mesh, read_collectives
 from .own_time import own_time_ms, queued_share
 from .side_work import without_side_work
 from .stages import Balance
@@ -156,16 +157,16 @@ def budget_of(trial: StoredTrial) -> Budget | None:
     own = own_time_ms(trial, grid, recorded, batches)
     if window := profiled.window_of(trial):
         profiled.correct_own_time(trial, window, grid, own)
-    collectives = trial.measures("collectives", without=MESH_COLUMNS)
-    extents |= {"batches": _extent(batches, grid), "collectives": _extent(collectives, grid)}
     layout, mesh = Layout(trial), None
+    collectives = read_collectives(layout)
+    extents |= {"batches": _extent(batches, grid), "collectives": _extent(collectives, grid)}
     if {"comm", "forward"} <= stored.keys() and stored["comm"].any() and is_mesh(layout, collectives):
-        del collectives
-        mesh, charges = attribute(layout, grid, stored, recorded, own)
+        collectives = in_order(collectives if "start_ns" in collectives else read_collectives(layout, mesh=True), grid)
+        mesh, charges = attribute(layout, collectives, grid, stored, recorded, own)
         matched = mesh.collectives
     else:
         matched = match(collectives, grid, queued_share(own, grid))
-        del collectives
+    del collectives
     complete = note_gaps(trial, extents, grid.ranks, grid.steps, recorded)
 
     nothing = np.zeros(grid.shape, np.float32)

@@ -7,15 +7,13 @@ import pandas as pd
 
 from ..data.layout import Layout
 from . import mesh_path
-from .arrivals import Arrivals, arrivals_of, in_order
+from .arrivals import Arrivals, arrivals_of
 from .collectives import Matched, match
 from .critical_path import Parts
 from .grid import Grid
 from .own_time import queued_share
 from .stages import Stages, stages_of
 
-# Columns of the collectives table that plain data parallelism does without.
-MESH_COLUMNS = ("start_ns", "launch_time_ns", "model_ns", "wire_bytes", "phase", "peer")
 _IN_LOCK_STEP = {"ddp", "zero"}
 
 
@@ -34,6 +32,14 @@ class Mesh:
     step_ms: np.ndarray  # per step
 
 
+def read_collectives(layout: Layout, *, mesh: bool = False) -> pd.DataFrame:
+    """The table is large, so it is read with only the columns that the job's styles, or else `mesh`, call for."""
+    if mesh or (layout.groups and layout.styles - _IN_LOCK_STEP):
+        return layout.trial.measures("collectives", without=["phase", "peer"])
+    timing = ["start_ns", "launch_time_ns", "model_ns"]
+    return layout.trial.measures("collectives", without=["phase", "peer", "wire_bytes", *timing])
+
+
 def is_mesh(layout: Layout, collectives: pd.DataFrame) -> bool:
     """Whether the waiting has to be followed from collective to collective.
 
@@ -48,17 +54,20 @@ def is_mesh(layout: Layout, collectives: pd.DataFrame) -> bool:
     return bool(layout.styles - _IN_LOCK_STEP) or in_subgroups or gathers or "recv" in kinds
 
 
-def attribute(layout: Layout, grid: Grid, stored: Parts, recorded: Parts, own: Parts) -> tuple[Mesh, pd.DataFrame]:
-    """The mesh and its charges. `stored` is the steps table as it was, and `recorded` has side work moved out."""
+def attribute(
+    layout: Layout, rows: pd.DataFrame, grid: Grid, stored: Parts, recorded: Parts, own: Parts
+) -> tuple[Mesh, pd.DataFrame]:
+    """The mesh and its charges. `rows` are the collectives, `in_order`.
+
+    `stored` is the steps table as it was, and `recorded` has the work on the side moved out of the passes.
+    """
     trial = layout.trial
-    rows = in_order(trial.measures("collectives", without=["phase", "peer", "lead_ns"]), grid)
     starts = trial.table("steps", ["rank", "step", "start_ns"]).to_pandas()
     began_ns = grid.laid_out(starts.rename(columns={"start_ns": "began"}).fillna(0))["began"]
     validation = stored.get("validation", np.zeros(grid.shape, np.float32))
     arrivals = arrivals_of(rows, grid, began_ns, stored["step"] + validation)
     waits = arrivals.awaited, arrivals.waiting_ms.astype(np.float32)
     matched = match(rows, grid, queued_share(own, grid), waits)
-    del rows
     model_ms = np.sum([stored[name] for name in ("forward", "backward", "optimizer") if name in stored], axis=0)
     path = mesh_path.follow(arrivals, model_ms)
     in_flight = (arrivals.end - arrivals.ready).astype(np.float32)

@@ -176,7 +176,9 @@ def main() -> None:
 
     length, blocks = (PIPELINE_LENGTH, sum(args.split) / mesh["pp"].size()) if args.split else (LENGTH, BLOCKS)
     per_token = (args.wait_ms / 1000 + habits.seconds("slow-device")) / blocks / (ROWS * length)
-    scales = uneven(replica, args.steps) if args.uneven and not args.split else [1.0] * args.steps
+    scales = [1.0] * args.steps
+    if args.uneven and not args.split:  # in each step, half of the replicas have the long samples
+        scales = [SHORT + LONG - scale if replica % 2 else scale for scale in uneven(0, args.steps)]
 
     def block(number: int) -> Block:
         costs = microbatch_costs(replica, args.microbatches) if args.uneven and args.split else itertools.repeat(1.0)
