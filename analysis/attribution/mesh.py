@@ -50,7 +50,7 @@ def is_mesh(layout: Layout, collectives: pd.DataFrame) -> bool:
         return False
     kinds = set(collectives["kind"].cat.categories)
     in_subgroups = bool((collectives["group_size"].to_numpy() < layout.trial.world_size).any())
-    gathers = not layout.styles and not kinds.isdisjoint(("all_gather", "reduce_scatter", "all_to_all"))
+    gathers = "gradients" not in kinds and not kinds.isdisjoint(("all_gather", "reduce_scatter", "all_to_all"))
     return bool(layout.styles - _IN_LOCK_STEP) or in_subgroups or gathers or "recv" in kinds
 
 
