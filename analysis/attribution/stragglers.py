@@ -70,7 +70,8 @@ def _of_pipeline(trial: StoredTrial, budget: Budget, cost: float) -> Lateness:
     slow, machine = balance.slow_rank, MachineNoise(trial, budget)
     slow_ms = 0 if slow is None or machine.explains_lead(slow, balance.slow_lead_ms) else balance.slow_ms
     share = min(1, cost / max(slow_ms + balance.heavy_ms, 1e-9))
-    found = Lateness(*np.zeros((2, len(budget.grid.ranks))), share * slow_ms, stages_ms=share * balance.heavy_ms)
+    nobody = np.zeros(len(budget.grid.ranks))
+    found = Lateness(nobody, nobody.copy(), share * slow_ms, stages_ms=share * balance.heavy_ms)
     if slow is not None:
         found.own_lead_ms[slow] = found.slow_ms
     rest, times = max(0, cost - found.real_ms), budget.mesh.stages.compute_ms

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from stallscope.schema import Settings
 from stallscope.schema.report import Finding, GroupTraffic, Traffic
-from stallscope.settings.table import TABLE
 
 from .. import wording
 from ..attribution.culprit import NOTABLE_LEAD, hosts_of
@@ -53,7 +53,7 @@ def _all_gathers(evidence: TimedEvidence, label: str, group: GroupTraffic) -> Fi
     again = any(model.get("reshard_after_forward") for model in models)
     summary += " Parameters are freed after the forward pass, and gathered again for the backward pass." * again
     facts = {"group": label, "all_gathers_per_step": gathers.count, "bus_bits_per_s": gathers.bus_bits_per_s}
-    settings = {"fsdp.reshard_after_forward": False} if again and "fsdp.reshard_after_forward" in TABLE else None
+    settings: Settings = {"fsdp.reshard_after_forward": False} if again else {}
     return finding("exposed_all_gathers", summary, f"{advice}.", settings, **facts)
 
 

@@ -73,7 +73,7 @@ def test_a_slow_group_is_named(tmp_path):
     trial = reported(mesh_run(tmp_path / "dp", shard_ms=20, host=lambda rank: f"node-{rank // 2}"))
     gathers = trial["found"]["exposed_all_gathers"]
     assert (trial["named"], gathers["at_stake_ms"]) == (("network", None), near(80))
-    assert "gathered again for the backward pass" in gathers["summary"]
+    assert gathers["settings"] == {"fsdp.reshard_after_forward": False}
     assert "tensor_parallel_across_nodes" not in trial["found"]
     trial = reported(mesh_run(tmp_path / "tp", tensor_ms=20, host=lambda rank: f"node-{rank % 2}"))
     assert list(trial["found"]) == ["tensor_parallel_across_nodes"]

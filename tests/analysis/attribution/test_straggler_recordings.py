@@ -34,7 +34,7 @@ def recording(folder, stages, replicas, length):
         yield from one_f_one_b(rank, groups[f"pp{rank - rank % stages}"]["ranks"], 4, pass_ms)
         yield wait(Message(f"dp{rank % stages}", "reduce_scatter", 1))
         yield wait(Message("world", "all_reduce", 1))
-        yield work("optimizer", 0)
+        yield work("optimizer", 2)
 
     played = play(folder / "played", program, groups | {"world": {"ranks": list(range(ranks))}}, steps=40)
     trial = load_run(played).trials[0]
@@ -48,7 +48,9 @@ def recording(folder, stages, replicas, length):
         .map({"reduce_scatter": "grads-reduce-scatter", "all_reduce": "optimizer-clip-main-grad"})
     )
     whole_wait = rows.groupby(["rank", "start_ns"])["exposed_ns"].transform("max")
-    ops = pd.concat([passes, rows.assign(optype=named.fillna(message), duration_ns=whole_wait, gmc=-1)])
+    updates = steps[["rank", "step"]].assign(optype="optimizer", duration_ns=steps["optimizer_ns"], gmc=-1)
+    updates["start_ns"] = steps["start_ns"] + steps["step_ns"] - steps["optimizer_ns"]
+    ops = pd.concat([passes, updates, rows.assign(optype=named.fillna(message), duration_ns=whole_wait, gmc=-1)])
     began = steps.set_index(["rank", "step"])["start_ns"].reindex(pd.MultiIndex.from_frame(ops[["rank", "step"]]))
     ops["start_ts"] = ((ops["start_ns"] - began.to_numpy()) / 1e9).astype("float32")
     ops["duration"] = (ops["duration_ns"] / 1e9).astype("float32")
@@ -70,4 +72,4 @@ def test_uneven_lengths_in_a_recording_name_no_rank(tmp_path, stages, replicas):
     found = stragglers.answer(tmp_path / "run")
     assert (found["cause"], found["rank"], found["stage"]) == ("straggler", None, None)
     assert "uneven_work" in found["findings"]
-    assert found["slowdown"] == pytest.approx(step_ms / (30 * (4 + stages - 1) + 2), rel=0.05)
+    assert found["slowdown"] == pytest.approx(step_ms / (30 * (4 + stages - 1) + 4), rel=0.05)
