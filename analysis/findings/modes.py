@@ -33,8 +33,6 @@ _VARIABLES = {
     "TORCH_DISTRIBUTED_DEBUG": _Variable(
         "the ranks meet in a barrier and compare their arguments before every collective", ("detail",), False
     ),
-    "TORCHDYNAMO_DISABLE": _Variable("torch.compile compiles nothing", ("1",), False),
-    "TORCH_COMPILE_DISABLE": _Variable("torch.compile compiles nothing", ("1",), False),
     "PYTHONMALLOC": _Variable("Python checks every allocation", ("debug", "malloc_debug", "pymalloc_debug"), False),
     "PYTHONDEVMODE": _Variable("Python checks every allocation", ("1",), False),
 }

@@ -21,7 +21,6 @@ from stallscope.analysis.report.build import report_on
 CASES = {
     "anomaly": "anomaly_detection",
     "find_unused": "needless_unused_search",
-    "debug_variable": "debug_mode",
     "tracemalloc": "debug_mode",
     "profiler": "debug_mode",
     "changing_argument": "recompiles",

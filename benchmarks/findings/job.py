@@ -20,9 +20,6 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 HABITS = set(sys.argv[1:])
 CORES = len(os.sched_getaffinity(0))
 warnings.simplefilter("ignore")
-if "debug_variable" in HABITS:
-    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-    dist.set_debug_level_from_env()
 if "tracemalloc" in HABITS:
     tracemalloc.start()
 if "opencv" in HABITS:

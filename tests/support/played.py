@@ -25,10 +25,10 @@ def meet(transfer, kind="gradients", payload=None, runq=0, cpu=0):
     return "meet", {"transfer": transfer, "kind": kind, "payload": payload, "runq": runq, "cpu": cpu}
 
 
-def fetch(cpu=0, runq=0, storage=0, blocked=0, faults=0, waited=None):
+def fetch(cpu=0, runq=0, storage=0, blocked=0, faults=0, waited=None, first=False):
     """With `waited`, a worker makes the batch, and the rank waits only for the end of that."""
     work = {"cpu": cpu, "runq": runq, "storage": storage, "blocked": blocked}
-    return "fetch", work | {"faults": faults, "waited": waited}
+    return "fetch", work | {"faults": faults, "waited": waited, "first": first}
 
 
 @dataclass
@@ -113,5 +113,5 @@ def _batch(work, start):
     evidence = {"read_bytes": int(work["storage"] * 40_000), "major_faults": work["faults"], "batch_bytes": 1000}
     span = sum(times.values())
     worker, wait = (-1, span) if work["waited"] is None else (0, work["waited"] * MS)
-    place = {"loader": 0, "worker": worker, "first": False, "fetch_start_ns": start + wait - span, "wait_runq_ns": 0}
-    return times | evidence | place | {"wait_ns": wait}
+    place = {"loader": 0, "worker": worker, "fetch_start_ns": start + wait - span, "wait_runq_ns": 0}
+    return times | evidence | place | {"wait_ns": wait, "first": work["first"]}

@@ -42,6 +42,8 @@ def test_compile_time_is_a_part_of_start_up_and_not_of_warm_up(launch):
 def test_a_recompile_in_the_measured_steps_is_named_and_is_not_compute(launch):
     result = compiled(launch, "in-place")
     assert any("compiled during the measured steps" in note for note in result.trial["notes"])
+    (found,) = (each for each in result.trial["findings"] if each["kind"] == "recompiles")
+    assert found["evidence"]["steps"] == [9] and "size mismatch" in found["evidence"]["guard"]
     late = result.table("steps").query("step == 9")
     assert (late["host_ns"] + late["blocked_ns"] + late["runq_ns"] > 450e6).all()
     assert not any("compiled" in note for note in compiled(launch, "step").trial["notes"])

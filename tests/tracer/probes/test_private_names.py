@@ -17,6 +17,7 @@ from torch.utils.data._utils import fetch, pin_memory
 
 from stallscope.tracer.probes.functional import NAMESPACE, OPERATORS
 from stallscope.tracer.probes.loader_classes import workers_iterator
+from stallscope.tracer.probes.recompiles import plain_guard
 from stallscope.tracer.probes.unsupported import ENGINES
 
 
@@ -142,3 +143,28 @@ def test_the_functional_collectives_are_operators_with_one_kernel_for_all_device
 def test_python_starts_and_ends_a_program_with_these():
     assert all(map(callable, (runpy._run_module_as_main, threading._shutdown, atexit._run_exitfuncs)))
     assert multiprocessing.Process(target=print)._target is print
+
+
+def test_dynamo_asks_why_it_recompiles_and_whether_it_may_through_these(monkeypatch):
+    from torch._dynamo import convert_frame
+
+    seen = {}
+
+    def follow(name):
+        original = getattr(convert_frame, name)
+
+        def followed(*args):
+            seen[name] = args, original(*args)
+            return seen[name][1]
+
+        monkeypatch.setattr(convert_frame, name, followed)
+
+    follow("get_and_maybe_log_recompilation_reasons")
+    follow("exceeds_recompile_limit")
+    doubled = torch.compile(lambda value: value * 2, backend="eager", dynamic=False)
+    for size in (2, 3):
+        doubled(torch.ones(size))
+    args, reasons = seen["get_and_maybe_log_recompilation_reasons"]
+    assert args[1].f_code.co_name == "<lambda>" and plain_guard(reasons[0]).startswith("tensor ")
+    assert seen["exceeds_recompile_limit"][1][0] is False
+    assert torch.autograd._profiler_enabled() is False

@@ -1,0 +1,115 @@
+"""Findings that name one habit take the place of the general ones, and open the report."""
+
+import pytest
+
+from stallscope.analysis.data.trial import load_run
+from stallscope.analysis.findings import leading
+from stallscope.analysis.report.build import report_on
+from tests.support.played import fetch, meet, play
+
+WORK = ("forward", 50)
+SITE = {"file": "/job/train.py", "line": 7, "function": "main", "source": "set_up()"}
+
+
+@pytest.fixture
+def report(tmp_path):
+    """Of two ranks on one host."""
+
+    def of(schedule, observed=None, cores=2, logical_cores=2, workers=0, **more):
+        cpu = {"affinity": list(range(cores)), "quota": None, "threads": 1}
+        loader = {"kind": "DataLoader", "dataset": "D", "trains": True, "num_workers": workers, "shards": 2}
+        record = {"cpu": cpu, "loaders": [loader], "observed": observed or {}, **more}
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        play(path, schedule, steps=40, record=lambda rank: record, machine={"logical_cores": logical_cores})
+        return report_on(load_run(path)).configs[0]
+
+    return of
+
+
+def kinds(config):
+    return [each.kind for each in config.findings]
+
+
+def crowded(rank, step):
+    return [fetch(cpu=150, waited=100), WORK, ("runq", 50), meet(1)]
+
+
+def test_decoding_that_fills_the_cores_leads(report):
+    config = report(crowded, workers=1)
+    assert (config.verdict.cause, kinds(config)) == ("preprocess", ["decoding_fills_cores"])
+    assert config.budget_ms["preprocess"] == pytest.approx(150, abs=1)
+    assert "Decoding needs 5.9 cores" in config.findings[0].summary
+
+
+def test_a_job_that_is_confined_to_few_cores_is_told_so(report):
+    config = report(crowded, workers=1, logical_cores=64)
+    assert config.budget_ms["cpu_contention"] == 50 and "narrow_affinity" in kinds(config)
+
+
+def test_light_workers_are_not_blamed_for_the_neighbours(report):
+    config = report(lambda rank, step: [fetch(cpu=1, waited=0), WORK, ("runq", 50), meet(1)], workers=1)
+    assert config.verdict.cause == "cpu_contention" and config.budget_ms["preprocess"] < 1
+
+
+def test_threads_in_workers_count_only_where_they_outnumber_the_cores(report):
+    observed = {"workers": {"0": {"pools": {"threads": 4, "libraries": {"OpenBLAS": 4}}}}}
+    (found,) = report(crowded, observed, workers=1).findings
+    assert (found.kind, found.settings) == ("worker_threads", {"env.OPENBLAS_NUM_THREADS": "1"})
+    assert "worker_threads" not in kinds(report(crowded, observed, workers=1, cores=16, logical_cores=16))
+
+
+def test_a_variable_that_the_script_sets_is_changed_at_its_line(report):
+    pools = {"threads": 4, "libraries": {"OpenBLAS": 4, "OpenCV": 4}}
+    observed = {"workers": {"0": {"pools": pools}}, "env_sites": {"OPENBLAS_NUM_THREADS": SITE}}
+    (found,) = report(crowded, observed, workers=1).findings
+    assert found.settings == {} and "train.py:7" in found.next_step and "cv2.setNumThreads(1)" in found.next_step
+
+
+@pytest.mark.parametrize(
+    ("alone", "kind", "stake", "rank"),
+    [(True, "validation_on_one_rank", 25, 0), (False, "frequent_validation", 50, None)],
+)
+def test_validation_opens_the_report_of_a_compute_bound_job(report, alone, kind, stake, rank):
+    def schedule(rank, step):
+        return [("validation", 500 * (step % 10 == 5 and not (alone and rank))), WORK, meet(1)]
+
+    config = report(schedule)
+    (found,) = leading(config)
+    assert (config.verdict.cause, found.kind, found.at_stake_ms, found.rank) == ("compute", kind, stake, rank)
+    assert "50% of the measured time (500 ms every 10 steps)" in found.summary
+
+
+def test_one_validation_pass_says_nothing_of_its_share(report):
+    assert kinds(report(lambda rank, step: [("validation", 900 * (step == 5)), WORK, meet(1)])) == []
+
+
+@pytest.mark.parametrize(("at", "expected"), [(0, ["epoch_start_stall"]), (3, ["input_wait", "rare_stalls"])])
+def test_a_stall_is_the_epochs_only_where_an_epoch_begins(report, at, expected):
+    def schedule(rank, step):
+        return [fetch(blocked=400 * (step % 10 == at and step > 0), cpu=1, first=step % 10 == 0), WORK, meet(1)]
+
+    config = report(schedule)
+    assert kinds(config) == expected
+    assert config.findings[0].at_stake_ms == pytest.approx(400 * (4 if at else 3) / 40)
+
+
+def test_recompiles_are_named_with_their_guard(report):
+    failed = {"function": "Net.forward", "site": SITE, "guard": "tensor 'x' size mismatch at index 1", "count": 4}
+    observed = {"recompiles": {"compile_ns": 4 * 10**9, "steps": [5], "guards": [failed]}}
+    (found,) = report(lambda rank, step: [("host", 1000 * (step % 10 == 5)), WORK, meet(1)], observed).findings
+    assert (found.kind, found.at_stake_ms, found.where.line) == ("recompiles", 100, 7)
+    assert failed["guard"] in found.summary and "dynamic=True" in found.next_step
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(2, ["slow_setup"]), (16, [])])
+def test_slow_set_up_is_blamed_on_threads_that_outnumber_the_cores(report, cores, expected):
+    observed = {"setup_threads": {"threads": 8, "site": SITE, "runq_ns": 10**9, "length_ns": 2 * 10**9}}
+    config = report(lambda rank, step: [WORK, meet(1)], observed, cores, startup_ns={"setup": 3 * 10**9})
+    assert [each.kind for each in leading(config)] == expected
+
+
+@pytest.mark.parametrize(("payload", "expected"), [(4, ["no_gradient_exchange"]), (10**6, [])])
+def test_reducing_a_loss_is_no_exchange_of_gradients_and_reducing_them_by_hand_is(report, payload, expected):
+    assert (
+        kinds(report(lambda rank, step: [WORK, meet(1, "all_reduce", payload)], {"trained_bytes": 10**6})) == expected
+    )
