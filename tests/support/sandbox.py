@@ -124,7 +124,9 @@ class LocalCluster:
         assert self.address, (self._home / "nodes.log").read_text()
 
     def add_node(self, **options):
-        return self._sandbox.inner(self._start(self.address, **options))
+        node = self._start(self.address, **options)
+        assert node.stdout.readline(), (self._home / "nodes.log").read_text()
+        return self._sandbox.inner(node)
 
     def _start(self, *address, **options):
         env = self.env | {"NODE_OPTIONS": json.dumps(options)}

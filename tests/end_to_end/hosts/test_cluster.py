@@ -97,7 +97,7 @@ def test_a_detached_sweep_is_stopped_fetched_and_resumed_and_blames_the_host_wit
 def test_tune_proves_a_change_on_both_hosts(site, project):
     options = ["--cluster", site.file, "--nodes", "2", "--steps", "12", "--max-trials", "6", "--repeats", "2"]
     tuned = json.loads(site.run("stallscope", "tune", *options, "--format", "json", "--out", "t", "waiting.py").stdout)
-    assert tuned["outcome"] in ("improved", "inconclusive") and "loader.num_workers" in json.dumps(tuned["attempts"])
+    assert tuned["outcome"] in ("improved", "inconclusive") and "loader.num_workers" in json.dumps(tuned["tried"])
     assert {tuple(trial["hosts"]) for trial in build_report(project / "t")["trials"]} == {("node-0", "node-1")}
 
 
