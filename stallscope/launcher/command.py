@@ -1,0 +1,55 @@
+"""A trial whose job is a command. It runs once on each node, and starts its own ranks, which share the spool."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from stallscope.host.machine import read_text
+from stallscope.store.spool_records import read_records
+from stallscope.tracer.process import ending
+from stallscope.tracer.process.commands.following import NO_RANK, with_hook
+
+from .messages import RankStart
+
+_POLL_S = 0.05
+
+
+def run_command(start: RankStart, preparations: list[Callable[[], None]]) -> NoReturn:
+    """Ends with the command, or once its ranks have done their steps: what follows expects a finished training."""
+    spec, spool = start.spec, Path(start.spec.spool)
+    handover = spool / "command.pickle"
+    handover.write_bytes(pickle.dumps((replace(spec, args=[], real_job=True, typed_as=None), preparations)))
+    env = with_hook({"PYTHONUNBUFFERED": "1", **start.env, "PWD": start.workdir}, trial=str(handover))
+    try:
+        command = subprocess.Popen([spec.script, *spec.args], env=env, cwd=start.workdir, stdin=subprocess.DEVNULL)
+    except OSError as error:
+        _fail(f"cannot run {spec.script}: {error.strerror}")
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            command.wait(_POLL_S)
+        records = read_records(spool)
+        stopped = records and all(record["state"] == "stopped" for record in records)
+        if stopped and (command.returncode is not None or not any(_is_alive(each["pid"]) for each in records)):
+            os._exit(0)
+        if command.returncode is not None:
+            break
+    if command.returncode:
+        ending.leave(command.returncode)
+    if not records:
+        _fail(NO_RANK)
+    os._exit(int(any(record["state"] == "failed" for record in records)))  # a shell script may hide a failure
+
+
+def _is_alive(pid: int) -> bool:
+    return read_text(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"stallscope: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
