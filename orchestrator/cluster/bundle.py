@@ -47,7 +47,7 @@ def gather(plan: Plan) -> Bundle:
     """The working folder and the script's folder, each in its place relative to the other."""
     workdir = Path(plan.workdir)
     workload = next((name for name in WORKLOADS if plan.script == workload_script(name)), None)
-    script = None if plan.module or workload else Path(os.path.normpath(workdir / plan.script))
+    script = None if plan.module or plan.command or workload else Path(os.path.normpath(workdir / plan.script))
     folders = [workdir] + ([script.parent] if script and not script.is_relative_to(workdir) else [])
     checkouts = [each["settings"] for each in plan.configs if not os.path.isabs(str(each["settings"].get("checkout")))]
     for folder in sorted(Path(folder_of(plan, settings)) for settings in checkouts):
@@ -85,7 +85,7 @@ def unpack_plan(record: dict[str, Any], folder: Path) -> Plan:
     """The plan of a bundle that lies unpacked in `folder`."""
     plan = Plan.from_json({key: value for key, value in record.items() if key != "workload"})
     workdir = os.path.normpath(folder / plan.workdir)
-    script = plan.script if plan.module else os.path.normpath(os.path.join(workdir, plan.script))
+    script = plan.script if plan.module or plan.command else os.path.normpath(os.path.join(workdir, plan.script))
     return dataclasses.replace(
         plan,
         workdir=workdir,

@@ -68,7 +68,9 @@ def nodes_needed(plan: Plan) -> int:
 
 
 def with_ranks(plan: Plan, ranks_per_node: int) -> Plan:
-    """The plan with this number in each config that has none."""
+    """The plan with this number in each config that has none. A command that has no GPUs to fill chooses its own."""
+    if plan.command and ranks_per_node == 1:
+        return plan
     filled = (
         normalise(parse_settings({"ranks_per_node": ranks_per_node, **each["settings"]}))[0] for each in plan.configs
     )

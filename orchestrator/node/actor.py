@@ -21,6 +21,7 @@ from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 from stallscope.settings.combine import config_changes
 from stallscope.settings.config_file import changed_text
+from stallscope.settings.program import find_command
 from stallscope.units import UNLIMITED, parse_size
 
 from ..failures import RankEnd
@@ -64,6 +65,7 @@ class Request:
     profile: bool | None
     origin: Origin
     config_file: str | None = None
+    command: bool = False
     hang_after_s: float | None = None
 
 
@@ -109,13 +111,17 @@ class NodeRunner:
         self._node_rank = node_rank
         address = self._address if shape(request.settings)[0] > 1 else environment.LOOPBACK
         self._env = self._environment(request, address)
+        if request.command:
+            self._request = request = replace(request, script=self._command_path(request))
         self._protection = protection = self._protect(request)
         if request.origin.open_files:  # Ray raises it
             ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, ceiling))
-        parent = self._parents.serving(self._env, ("torch",) if request.fresh else ("torch", "torch._dynamo"))
-        reason = None if request.fresh else self._why_fresh(request, parent)
-        self._fresh = request.fresh or reason is not None
+        parent = self._parents.serving(
+            self._env, ("torch",) if request.fresh or request.command else ("torch", "torch._dynamo")
+        )
+        reason = None if request.fresh or request.command else self._why_fresh(request, parent)
+        self._fresh = request.fresh or request.command or reason is not None
         self._import_ns = 0 if self._fresh else parent.preloaded.import_ns
         state = request.settings.get("storage.cache")
         cached = pagecache.prepare(request.data, str(state) if state else None) if request.data else None
@@ -149,7 +155,14 @@ class NodeRunner:
             replaced=self._changed_config(ranks),
         )
         starts = []
-        for local_rank in range(ranks_per_node):
+        if request.command:
+            asked = ranks_per_node if "ranks_per_node" in request.settings else None
+            env = self._env | environment.command_variables(
+                nodes=nodes, ranks_per_node=asked, node_rank=self._node_rank, master=master
+            )
+            rank = self._node_rank * ranks_per_node
+            starts.append(RankStart(rank, spec, env, workdir, denied, str(ranks.file(rank, "log")), True, command=True))
+        for local_rank in range(0 if request.command else ranks_per_node):
             rank = self._node_rank * ranks_per_node + local_rank
             env = self._env | environment.torchrun_variables(
                 nodes=nodes,
@@ -226,9 +239,10 @@ class NodeRunner:
             return path
 
         workdir, data = here(request.workdir), [here(path) for path in request.data]
-        script = request.script if request.module else here(os.path.join(request.workdir, request.script))
+        is_name = request.module or request.command
+        script = request.script if is_name else here(os.path.join(request.workdir, request.script))
         needed = [] if "--generate" in request.args else data  # a built-in workload makes its own
-        for path in (workdir, *needed, *([] if request.module else [script])):
+        for path in (workdir, *needed, *([] if is_name else [script])):
             if not os.path.exists(path):
                 raise StallscopeError(f"{path} does not exist on this node. Nodes share no disk: copy it there")
         writable = [here(path) for path in request.writable]
@@ -244,6 +258,10 @@ class NodeRunner:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (".", "src", env.get("PYTHONPATH"))))
         return environment.absolute_python_path(env, request.workdir)
 
+    def _command_path(self, request: Request) -> str:
+        found = find_command(request.script, request.workdir, self._env.get("PATH"))
+        return os.path.normpath(os.path.join(request.workdir, found))
+
     def _why_fresh(self, request: Request, parent: Parent) -> str | None:
         if parent.preloaded.touched_cuda:
             return "importing torch initialises CUDA on this node"
@@ -256,7 +274,10 @@ class NodeRunner:
         return [first, *map(Path, filter(None, self._env.get("PYTHONPATH", "").split(os.pathsep)))]
 
     def _protect(self, request: Request) -> Protection:
-        files = program_files(request.script, request.module, self._search_path(request))
+        if request.command:  # an installed program's folder holds none of the user's files
+            files = [Path(request.script)] * (os.sep in (self._typed_as or ""))
+        else:
+            files = program_files(request.script, request.module, self._search_path(request))
         code = [str(each.parent) for file in files for each in (file, file.resolve())]
         temporary = os.path.join(request.workdir, self._env.get("TMPDIR") or "/tmp")
         found = self._protections.covering(

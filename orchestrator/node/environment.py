@@ -73,3 +73,12 @@ def torchrun_variables(
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     return {name: str(value) for name, value in variables.items()}
+
+
+def command_variables(
+    *, nodes: int, ranks_per_node: int | None, node_rank: int, master: tuple[str, int]
+) -> dict[str, str]:
+    """For a command, which runs once on each node. With `PET_` in front they are the defaults of torchrun's flags."""
+    variables = {"NNODES": nodes, "NODE_RANK": node_rank, "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
+    variables |= {"NPROC_PER_NODE": ranks_per_node} if ranks_per_node else {}
+    return {prefix + name: str(value) for name, value in variables.items() for prefix in ("", "PET_")}

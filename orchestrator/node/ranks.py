@@ -28,6 +28,7 @@ from stallscope.schema.hangs import Snapshot
 from stallscope.store import spool
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import TrialFolder
+from stallscope.store.spool_records import read_records
 
 from ..failures import RankEnd, only_lost_a_peer
 
@@ -66,6 +67,8 @@ class NodeRanks:
         self.spool = folder / "spool"
         self.spool.mkdir(parents=True, exist_ok=True)
         self._pids: dict[int, int] = {}
+        self._of_command = False  # `_pids` then has only the command, which starts the ranks
+        self._sampled: dict[int, int] = {}
         self._exits: dict[int, tuple[int, int]] = {}
         self._sampler: NodeSampler | None = None
         self._monitor: Monitor | None = None
@@ -99,7 +102,9 @@ class NodeRanks:
         self._monitor = Monitor(self.spool, hang_after_s, self._redacted)
         self._supervisor.send(starts)
         self._pids = self._supervisor.recv()
-        self._sampler = NodeSampler(self._pids)
+        self._of_command = starts[0].command
+        self._sampled = {} if self._of_command else self._pids
+        self._sampler = NodeSampler(self._sampled)
         self._sampler.start()
         return list(self._pids.values())
 
@@ -111,10 +116,13 @@ class NodeRanks:
         failed = [rank for rank in self._exits if self._code(rank)]
         known = any(not only_lost_a_peer(self._error(rank)[0], self._tail(rank)) for rank in failed)
         known |= bool(self.changed)
-        steps = [spool.steps_done(self.spool, rank) for rank in self._pids]
+        if self._of_command:
+            self._sampled |= {record["rank"]: record["pid"] for record in read_records(self.spool)}
+        steps = [spool.steps_done(self.spool, rank) for rank in self._sampled] or [0]
         assert self._monitor
         self._monitor.look()
         stalled = all(each.stalled for rank, each in self._monitor.ranks.items() if rank not in self._exits)
+        stalled &= bool(self._sampled)  # a command may take long to start its ranks
         return Status(steps, bool(self._running()), bool(failed), known, stalled)
 
     def snapshots(self) -> dict[int, Snapshot]:
@@ -186,8 +194,17 @@ class NodeRanks:
     def _code(self, rank: int) -> int | None:
         return spool.exit_code(self.spool, rank, self._exits[rank][0]) if rank in self._exits else None
 
+    def _speaker(self, rank: int) -> int:
+        """The rank whose record tells how this process ended: for a command, the first to fail by itself."""
+        failed = [record for record in read_records(self.spool) if "error" in record] if self._of_command else []
+
+        def order(record: Any) -> tuple[bool, int]:
+            return only_lost_a_peer(record["error"]["message"], ""), record["error"].get("time_ns", 0)
+
+        return min(failed, key=order)["rank"] if failed else rank
+
     def _error(self, rank: int) -> tuple[str | None, int | None]:
-        error = (spool.rank_record(self.spool, rank) or {}).get("error")
+        error = (spool.rank_record(self.spool, self._speaker(rank)) or {}).get("error")
         if not error:
             return None, None
         text = self._real_paths(f"{error['type']}: {error['message']}".rstrip(": \n"))
@@ -211,7 +228,7 @@ class NodeRanks:
     def _end(self, rank: int, oom_kills: int, shm_full: bool) -> RankEnd:
         error, error_ns = self._error(rank)
         return RankEnd(
-            rank=rank,
+            rank=self._speaker(rank),
             host=socket.gethostname(),
             code=self._code(rank),
             time_ns=error_ns or self._exits.get(rank, (0, time.time_ns()))[1],

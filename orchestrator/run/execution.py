@@ -159,6 +159,7 @@ class Execution:
         return Request(
             script=script_of(plan, settings),
             module=plan.module,
+            command=plan.command,
             args=script_args(plan.args, settings, plan.arg_style),
             variables=environment(settings),
             settings=settings,

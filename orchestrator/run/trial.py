@@ -63,6 +63,8 @@ class RunningTrial:
             ending = self._watch(timeout_s, on_steps)
         finished = self._call("finish", [(ending == "hang",)] * len(self._members), patience_s=_COLLECT_S)
         self._fetch(staged)
+        if self._request.command:
+            self._count_ranks(staged)
         if self._hang:
             write_hang(staged, 0, self._hang)
             write_snapshots(staged, 0, self._snapshots.values())
@@ -110,7 +112,8 @@ class RunningTrial:
     def _look_for_hang(self, out_of_time: bool) -> None:
         nodes = self._call("snapshots", patience_s=_ANSWER_S)
         self._snapshots = {rank: snapshot for node in nodes for rank, snapshot in node.items()}
-        ranks = max(self._record["ranks"], len(self._snapshots))  # the script may start ranks of its own
+        asked = 1 if self._request.command else self._record["ranks"]
+        ranks = max(asked, len(self._snapshots))  # the script may start ranks of its own
         if not self._broken:
             self._hang = (diagnose if out_of_time else hang_if_overdue)(self._snapshots, ranks)
 
@@ -139,6 +142,12 @@ class RunningTrial:
             record["effective"]["memory.limit"] = Effect(value=limit, applied=True, note=how or None)
         if state := settings.get("storage.cache"):
             record["effective"]["storage.cache"] = pagecache.effect(str(state), [n.cached_fraction for n in ready])
+
+    def _count_ranks(self, staged: TrialFolder) -> None:
+        """A command starts as many as it likes."""
+        for path in staged.rank_records()[:1]:
+            with contextlib.suppress(ValueError):
+                self._record["ranks"] = read_json(path)["world_size"]
 
     def _note_missed_settings(self, staged: TrialFolder) -> None:
         """Only a rank can tell that a variable which it was given reached nothing."""

@@ -17,7 +17,7 @@ def folder_of(plan: Plan, settings: Settings) -> str:
 
 def script_of(plan: Plan, settings: Settings) -> str:
     """One outside the working folder is the same for all checkouts."""
-    if "checkout" not in settings or plan.module or not Path(plan.script).is_relative_to(plan.workdir):
+    if "checkout" not in settings or plan.module or plan.command or not Path(plan.script).is_relative_to(plan.workdir):
         return plan.script
     return os.path.join(folder_of(plan, settings), os.path.relpath(plan.script, plan.workdir))
 
@@ -30,7 +30,7 @@ def check_files(plan: Plan) -> None:
             script = os.path.join(folder, script_of(plan, settings))
             if not os.path.isdir(folder):
                 raise Conflict("checkout", f"checkout: there is no folder {folder}")
-            if not plan.module and not os.path.isfile(script):
+            if not (plan.module or plan.command) and not os.path.isfile(script):
                 raise Conflict("checkout", f"checkout: there is no file {script}. The script's path starts there")
         if plan.config_file:
             changed_text(Path(folder, plan.config_file), settings)

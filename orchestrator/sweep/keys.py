@@ -71,6 +71,10 @@ KEYS = {
     "script": Key(Kind("a path", _path, _STRING), "The training script, relative to the sweep file."),
     "workload": Key(choice(*WORKLOADS), "A built-in script, in place of `script`. It gets `data` as its `--data`."),
     "module": Key(Kind("a name", _module, _STRING), "A module to run as with `python -m`, in place of `script`."),
+    "command": Key(
+        Kind("a list, or one string", _word, _WORDS),
+        "Any command, in place of `script`. It runs once on each node, and starts its own ranks. `args` follow it.",
+    ),
     "args": Key(Kind("a list, or one string", _word, _WORDS), "The script's arguments."),
     "arg_style": Key(
         choice(*ARG_STYLES),

@@ -55,6 +55,7 @@ class Plan:
     tolerance: float | None = None
     config_file: str | None = None  # for `config.*`: absolute, or from the folder that the script runs in
     arg_style: str | None = None
+    command: bool = False  # `script` is a command's first word, as it was typed
     node_type: str | None = None
     hang_after_s: float | None = None  # with no progress of any kind
 
@@ -80,6 +81,7 @@ def make_plan(
     *,
     name: str | None = None,
     module: bool = False,
+    command: bool = False,
     args: Sequence[str] = (),
     data: Sequence[str | Path] = (),
     writable: Sequence[str | Path] = (),
@@ -121,6 +123,7 @@ def make_plan(
         name=name or (str(script) if module else Path(script).stem),
         script=str(script),
         module=module,
+        command=command,
         args=list(args),
         data=_absolute(folder, data),
         writable=_absolute(folder, writable),

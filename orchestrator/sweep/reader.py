@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from stallscope.settings import TABLE, as_text
 from stallscope.settings.combine import Conflict
 from stallscope.settings.kinds import nearest
 from stallscope.settings.parse import in_order, parse_key, parse_value
+from stallscope.settings.program import find_command
 
 from .checkouts import check_files
 from .keys import DEFAULT_REPEATS, KEYS, SECTIONS
@@ -22,7 +24,9 @@ from .plan import Plan, check_trial_count, make_plan, workload_script
 from .yaml_tree import YamlNode, load
 
 MAX_MISTAKES = 50
-_PROGRAMS = ("script", "workload", "module")
+_PROGRAMS = ("script", "workload", "module", "command")
+_SHELL_SYNTAX = re.compile(r"&&|\|\|?|;|<|2?>>?|2>&1|\$\{?[A-Z_]+\}?")
+_ASSIGNMENT = re.compile(r"\w+=")
 _GROUPS = {key.partition(".")[0] for key in TABLE}
 
 
@@ -42,6 +46,7 @@ def plan_from_file(
     sweep.check_program()
     if local:
         sweep.check_data()
+        sweep.check_command()
     try:
         plan = sweep.plan(overrides or {})
         if not sweep.mistakes:
@@ -116,6 +121,8 @@ class _Sweep:
         with self.at(node, key):
             if key == "args":
                 self.values[key] = [parse(word) for word in _words(node)]
+            elif key == "command":
+                self.values[key] = _command([parse(word) for word in _words(node)])
             elif key in ("data", "writable"):
                 self.values[key] = [parse(_text(item)) for item in _listed(node)]
             else:
@@ -163,11 +170,18 @@ class _Sweep:
         if len(given) > 1:
             self.mistake(self.lines[given[1]], f"{' and '.join(given)} each say what to run: keep one")
         elif not given and self.misspelt.isdisjoint(_PROGRAMS):
-            self.mistake(1, "nothing to run: add script, workload or module")
+            self.mistake(1, "nothing to run: add script, workload, module or command")
         in_checkouts = all(self.sections["base"].get("checkout") or self.sections["vary"].get("checkout", [None]))
         script = self._path(self.values.get("script", ""))
         if "script" in self.values and not in_checkouts and not os.path.isfile(script):
             self.mistake(self.lines["script"], f"script: there is no file {script}. Paths start at the sweep file")
+
+    def check_command(self) -> None:
+        if "command" in self.values and "checkout" not in self.lines and "env.PATH" not in self.lines:
+            try:
+                find_command(self.values["command"][0], self.folder)
+            except InputError as error:
+                self.mistake(self.lines["command"], f"command: {error}")
 
     def check_data(self) -> None:
         if "--generate" not in self.values.get("args", []) and "args.generate" not in self.lines:  # a workload's flag
@@ -186,11 +200,14 @@ class _Sweep:
             script = workload_script(values["workload"])
             if data and not any(word.partition("=")[0] == "--data" for word in args):
                 args = [*args, "--data", data[0]]
+        if "command" in values:
+            script, *args = *values["command"], *args
         return make_plan(
             script,
             self._configs(overrides),
             name=self.path.stem,
             module="module" in values,
+            command="command" in values,
             args=args,
             data=data,
             writable=values.get("writable", []),
@@ -223,6 +240,16 @@ class _Sweep:
             return [centre | change for change in [{}, *changes]]
         check_trial_count(math.prod(map(len, vary.values())), repeats)
         return [base | dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
+
+
+def _command(words: list[str]) -> list[str]:
+    if not words or not words[0]:
+        raise InputError("it is empty: write the command as you would type it, such as bash train.sh")
+    if words[0].endswith(".py") and os.sep not in words[0]:
+        raise InputError(f"{words[0]} is no command: write python {words[0]}, or give it as script")
+    for word in (*filter(_SHELL_SYNTAX.fullmatch, words), *filter(_ASSIGNMENT.match, words[:1])):
+        raise InputError(f"{word!r} needs a shell, and none is used: put the line in a script, or in sh -c '...'")
+    return words
 
 
 def _without_repeats(values: list[Value]) -> list[Value]:

@@ -23,7 +23,7 @@ def json_schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "stallscope sweep file",
         **_closed({"$schema": {"type": "string"}, **keys, **sections}),
-        "oneOf": [{"required": [name]} for name in ("script", "workload", "module")],
+        "oneOf": [{"required": [name]} for name in ("script", "workload", "module", "command")],
         "definitions": {key.removesuffix(".*"): _definition(setting) for key, setting in TABLE.items()},
     }
 

@@ -21,6 +21,7 @@ from stallscope import __version__, verbose
 from stallscope.errors import InputError
 from stallscope.schema import Settings
 from stallscope.settings import parse_assignments
+from stallscope.settings.program import find_command, is_command
 from stallscope.units import parse_deadline, parse_duration
 
 if TYPE_CHECKING:
@@ -116,7 +117,12 @@ class TrialOptions:
 class ScriptOptions:
     """What a sweep file would say, for the commands that take a script instead: `run` and `tune`."""
 
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that runs under torchrun, unmodified.")]
+    script: Annotated[
+        str,
+        typer.Argument(
+            metavar="SCRIPT", help="A script that runs under torchrun, unmodified; or after --, any command."
+        ),
+    ]
     args: Annotated[
         list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT is the script's.")
     ] = None
@@ -154,7 +160,12 @@ class ScriptOptions:
         from stallscope.orchestrator.sweep.checkouts import check_files
         from stallscope.orchestrator.sweep.plan import make_plan
 
-        self._check_script()
+        before = sys.argv[: len(sys.argv) - len(self.args or []) - 1]  # the parser drops the dashes
+        command = not self.module and is_command(self.script, after_dashes="--" in before)
+        if not command:
+            self._check_script()
+        elif local:
+            find_command(self.script)
         for path in self.data or []:
             if local and not path.expanduser().exists():
                 raise InputError(f"--data {path} does not exist. Give the data set's files or folders.")
@@ -162,6 +173,7 @@ class ScriptOptions:
             self.script,
             [self._with_shape(trials.settings())],
             module=self.module,
+            command=command,
             args=self.args or [],
             data=self.data or [],
             writable=self.writable or [],
@@ -185,9 +197,7 @@ class ScriptOptions:
                 raise InputError(f"-m takes a module's name, such as package.train, not {name!r}. For a file, drop -m.")
         elif not os.path.isfile(name):
             what = "is a folder" if os.path.isdir(name) else "does not exist"
-            raise InputError(
-                f"the script {name} {what}. Give the Python file that torchrun starts, or -m and a module."
-            )
+            raise InputError(f"the script {name} {what}. Give a Python file, -m and a module, or -- and a command.")
 
     def _with_shape(self, settings: Settings) -> Settings:
         for key, number in (("nodes", self.nodes), ("ranks_per_node", self.ranks_per_node)):

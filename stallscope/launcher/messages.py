@@ -26,3 +26,4 @@ class RankStart:
     denied: Scope | None  # the guarded files, where no overlay covers them
     log: str
     fresh: bool
+    command: bool = False  # the spec's `script` is a command's first word, and it starts the node's ranks

@@ -10,11 +10,14 @@ from typing import NoReturn
 from stallscope.tracer.process.rank import run_rank
 from stallscope.tracer.process.spawned.lineage import preparations
 
+from .command import run_command
 from .files import shims
 from .messages import RankStart
 
 
 def become_rank(start: RankStart, born_with: dict[str, str]) -> NoReturn:
+    if start.command:
+        run_command(start, [functools.partial(shims.install, start.denied)])
     if start.fresh:
         handover = os.memfd_create("rank", flags=0)  # in memory: the environment may hold secrets
         os.write(handover, pickle.dumps(start))

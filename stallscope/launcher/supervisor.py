@@ -32,7 +32,11 @@ def supervise(actor: Connection, born_with: dict[str, str]) -> None:
         address = actor.recv()  # None on all nodes but the first
         listener = _listen(address) if address else None
         actor.send(listener and listener.getsockname()[1])
-        for start in actor.recv():
+        starts = actor.recv()
+        if listener and starts[0].command:  # its own launcher hosts the rendezvous, on this free port
+            listener.close()
+            listener = None
+        for start in starts:
             ranks[_fork(start, born_with, [actor, listener])] = start.rank
         actor.send({rank: pid for pid, rank in ranks.items()})
         store = listener and _serve_store(listener)  # after the forks, since it starts a thread

@@ -148,6 +148,7 @@ class RankSpec:
     profile: bool | None = None  # None: only on a GPU, and only where `steps` is set
     preloaded_import_ns: int = 0  # what importing torch cost the parent that this rank was forked from
     replaced: dict[str, str] = field(default_factory=dict)  # by a file's real path, the copy to read in its place
+    tentative: bool = False  # below a command: it may be a launcher or a helper, and no rank
     real_job: bool = False  # under `trace`: the rank ends as it would alone, however long that takes
     attempt: int | None = None  # under `trace`: the number of the trial that this rank has claimed
 

@@ -22,7 +22,7 @@ def is_command(word: str, *, after_dashes: bool) -> bool:
 
 
 def find_command(word: str, folder: str = ".", search_path: str | None = None) -> str:
-    """The file that runs for this word, as a path from `folder` or an absolute one. Raises InputError."""
+    """The file that runs for this word: one on the search path, or else a path from `folder`. Raises InputError."""
     if os.sep not in word and (found := shutil.which(word, path=search_path)):
         return found
     path = os.path.join(folder, word)

@@ -6,6 +6,7 @@ stale, and is just where the search begins. A rank can still take a place that w
 the ranks compare their numbers once they can talk (see `agreement`), and a claim can move.
 """
 
+import errno
 import json
 import os
 import threading
@@ -34,6 +35,8 @@ class Claim:
         self.place = place.current()
         self.number = job.known_restarts()
         self.taken = False
+        self.job_is_checked = False  # by the command above this rank, which may train several times
+        self.tentative = False  # the process may be no rank, and takes its place only once its spool has a record
         self.extra = RankRecord()  # what the rank's record must say of its launch
         self._launch_id = job.launch_id(self.place)
         self._taking = threading.Lock()  # an earlier try may still wait for the storage
@@ -48,14 +51,27 @@ class Claim:
             if not self.taken:
                 self._take()
 
-    def _take(self) -> None:
+    def check_for_command(self) -> None:
+        """As `take`, for a command whose ranks take their own places. Other nodes' ranks may be there already."""
+        self._check_folder()
+        if not os.access(self.run.path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if stored := _read(self.run.record):
+            self._check_job(stored, self._newest(), of_a_rank=False)
+
+    def _check_folder(self) -> None:
         self.run.path.mkdir(parents=True, exist_ok=True)
         strangers = [name for name in os.listdir(self.run.path) if not name.startswith(".run.json.")]
         if strangers and not self.run.record.exists():
             raise self._refusal("is no run folder")
+
+    def _take(self) -> None:
+        if not self.job_is_checked:
+            self._check_folder()
         stored = _create_or_read(self.run.record, self._record)
         newest = self._newest()
-        self._check_job(stored, newest)
+        if not self.job_is_checked:
+            self._check_job(stored, newest, of_a_rank=True)
         self.number = max(self.number, newest or 0)
         while not (self._open(self.number).get("launch_id") == self._launch_id and self._take_place(self.number)):
             self.number += 1
@@ -117,7 +133,7 @@ class Claim:
         own = record or identity.new_record(os.getpid())
         return _create(self._trial(number).rank_record(self.place.rank), own)
 
-    def _check_job(self, stored: dict[str, Any], newest: int | None) -> None:
+    def _check_job(self, stored: dict[str, Any], newest: int | None, *, of_a_rank: bool) -> None:
         if stored.get("source") != "trace":
             raise self._refusal("was not written by trace")
         same = job.same_job(stored.get("job", {}))
@@ -138,7 +154,10 @@ class Claim:
         paths = trial.rank_records()
         if len(paths) >= last.get("ranks", 1) and all(map(_ended_unasked, map(_read, paths))):
             raise self._refusal("belongs to a job that has finished")
-        if paths and all(_read(path).get("args", stored.get("args")) != self._record["args"] for path in paths):
+        records = list(map(_read, paths))
+        if not of_a_rank and any(record.get("state") == "running" for record in records):
+            return  # a command's arguments may name its node
+        if records and all(record.get("args", stored.get("args")) != self._record["args"] for record in records):
             raise self._refusal("belongs to a job with other arguments")
 
     def _changes(self) -> list[str]:

@@ -1,10 +1,13 @@
-"""`stallscope trace`: its arguments, and the start of a supervised rank."""
+"""`stallscope trace`: its arguments, and the start of a supervised rank or of a command."""
 
 import argparse
 import importlib.util
 import os
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NoReturn
 
 from stallscope import __version__, settings, verbose
 from stallscope.errors import InputError
@@ -12,12 +15,15 @@ from stallscope.host import pagecache
 from stallscope.redact import Redactor, find_secrets
 from stallscope.schema import FORMAT, Settings
 from stallscope.schema.records import RankRecord, RankSpec, RunRecord
+from stallscope.settings.program import find_command, is_command
 from stallscope.store.layout import RunFolder
 from stallscope.units import parse_deadline
 
 from ..hangs.watchdog import EXIT_CODE, Watchdog
 from . import ending, job
 from .attempts import CONFIG, Claim
+from .commands.following import with_hook
+from .commands.running import run_command
 from .keeper import Keeper
 from .rank import run_rank
 from .shielding import attempt, reason, warn
@@ -30,11 +36,42 @@ def trace(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     if options.verbose:
         verbose.enable()
+    after_dashes = "--" in arguments[: len(arguments) - len(options.args) - 1]
+    options.command = not options.module and is_command(options.script, after_dashes=after_dashes)
     chosen = settings.parse_assignments(options.set)
     _check(options, chosen)
-    hang_after_s = _hang_after_s(options.hang_after)
+    claim, redactor = _claim(options, chosen)
+    if options.command:
+        return _trace_command(options, chosen, claim)
+    _take(claim.take, claim)
+    return _supervise_rank(options, chosen, claim, redactor, run_rank)
+
+
+def trace_within_command(given: dict[str, Any], become_rank: Callable[[RankSpec], NoReturn], tentative: bool) -> int:
+    """For a Python process below a traced command. `given` has that command's options, which it has checked."""
+    options = argparse.Namespace(**given | {"out": Path(given["out"]), "data": list(map(Path, given["data"]))})
+    if options.verbose:
+        verbose.enable()
+    chosen = settings.parse_assignments(options.set)
+    claim, redactor = _claim(options, chosen)
+    claim.job_is_checked, claim.tentative = True, tentative
+    if not tentative and (error := attempt(claim.take, _CLAIM_PATIENCE_S)):
+        _warn_of_storage(claim, error)
+    return _supervise_rank(options, chosen, claim, redactor, become_rank)
+
+
+def _trace_command(options: argparse.Namespace, chosen: Settings, claim: Claim) -> int:
+    """Each of its ranks gets a supervisor of its own, as under `torchrun -m stallscope trace`."""
+    _take(claim.check_for_command, claim)
+    given = vars(options) | {"out": str(claim.run.path), "data": [str(path.absolute()) for path in options.data]}
+    env = with_hook(os.environ | settings.environment(chosen), options=given)
+    words = [options.script, *settings.script_args(options.args, chosen)]
+    return _ended_by(run_command(find_command(options.script), words, env, claim.run))
+
+
+def _claim(options: argparse.Namespace, chosen: Settings) -> tuple[Claim, Redactor]:
     args, variables = settings.script_args(options.args, chosen), settings.environment(chosen)
-    secrets = sorted(find_secrets(variables, args) | find_secrets({}, options.args))
+    secrets = sorted(find_secrets(variables, args) | find_secrets({}, options.args) | find_secrets({}, sys.argv[3:]))
     redactor = Redactor(secrets + sorted(find_secrets(os.environ, [])))
     run = RunRecord(
         format=FORMAT,
@@ -45,28 +82,39 @@ def trace(arguments: list[str]) -> int:
         configs=[{"id": CONFIG, "settings": chosen}],
         job=job.ids(),
     )
-    claim = Claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run))
-    _take(claim)
+    return Claim(RunFolder(options.out.expanduser().absolute()), redactor.record(run)), redactor
+
+
+def _supervise_rank(
+    options: argparse.Namespace,
+    chosen: Settings,
+    claim: Claim,
+    redactor: Redactor,
+    become_rank: Callable[[RankSpec], NoReturn],
+) -> int:
     extra = RankRecord()
     prepares_cache = options.data and claim.place.local_rank == 0
     if prepares_cache and (error := attempt(lambda: extra.update(_prepare_cache(options.data, chosen)))):
         warn(f"cannot prepare the page cache: {reason(error)}.")
     spool = _new_spool()
-    os.environ.update(variables)
+    os.environ.update(settings.environment(chosen))
     spec = RankSpec(
         script=options.script,
         spool=str(spool),
-        args=args,
+        args=settings.script_args(options.args, chosen),
         module=options.module,
         steps=options.steps,
         warmup=options.warmup,
         settings=chosen,
         profile=options.profile,
         real_job=True,
-        attempt=claim.number,
+        attempt=None if claim.tentative else claim.number,
     )
-    watchdog = Watchdog(spool, lambda: claim.trial, redactor, hang_after_s, options.exit_on_hang)
-    code = supervise(lambda: run_rank(spec), spool, Keeper(claim, spool, extra, redactor), watchdog)
+    watchdog = Watchdog(spool, lambda: claim.trial, redactor, _hang_after_s(options.hang_after), options.exit_on_hang)
+    return _ended_by(supervise(lambda: become_rank(spec), spool, Keeper(claim, spool, extra, redactor), watchdog))
+
+
+def _ended_by(code: int) -> int:
     if code < 0:  # the launcher sees the signal that ended the rank
         ending.leave(code)
     return code
@@ -82,8 +130,10 @@ def _prepare_cache(data: list[Path], chosen: Settings) -> RankRecord:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="torchrun ... -m stallscope trace",
-        description="Trace a script under your own launcher, without Ray. Everything after SCRIPT belongs to it.",
+        prog="stallscope trace",
+        usage="stallscope trace --out DIR [OPTIONS] -- COMMAND...\n"
+        "       torchrun ... -m stallscope trace --out DIR [OPTIONS] SCRIPT [ARGS]...",
+        description="Trace any command, or a script under your own launcher, without Ray. What follows belongs to it.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -101,7 +151,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--exit-on-hang", action="store_true", help=f"end a job that hangs, with code {EXIT_CODE} (default: report it)")
     add("--verbose", action="store_true", help="show tracebacks of errors and of probes that fail")
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
-    add("script", metavar="SCRIPT")
+    add("script", metavar="SCRIPT", help="a Python file, or the first word of a command")
     add("args", nargs=argparse.REMAINDER, metavar="ARGS")
     return parser
 
@@ -113,7 +163,10 @@ def _check(options: argparse.Namespace, chosen: Settings) -> None:
         raise InputError(f"--warmup is {options.warmup}. Give 0 or more, and fewer than --steps, which counts them.")
     if options.module and importlib.util.find_spec(options.script.split(".")[0]) is None:
         raise InputError(f"there is no module {options.script!r}. Start in the folder that holds its package.")
-    if not options.module and not os.path.isfile(options.script):
+    _hang_after_s(options.hang_after)
+    if options.command:
+        find_command(options.script)
+    elif not options.module and not os.path.isfile(options.script):
         raise InputError(f"the script {options.script!r} is not a file. Check the path, or use -m for a module.")
     for key in {"nodes", "ranks_per_node"} & set(chosen):
         raise InputError(f"--set {key} has no effect under trace: the launcher decides it. Give it to torchrun.")
@@ -135,15 +188,19 @@ def _hang_after_s(text: str | None) -> float | None:
         raise InputError(f"--hang-after: {error}.") from None
 
 
-def _take(claim: Claim) -> None:
+def _take(take: Callable[[], None], claim: Claim) -> None:
     """A wrong --out is refused before the job begins. Storage that fails must not keep it from running."""
-    error = attempt(claim.take, _CLAIM_PATIENCE_S)
+    error = attempt(take, _CLAIM_PATIENCE_S)
     if isinstance(error, InputError):
         raise error
     if isinstance(error, FileExistsError | NotADirectoryError | PermissionError) and not job.known_restarts():
         raise InputError(f"cannot create the run folder {claim.run.path}: {error.strerror}. Choose another --out.")
     if error:
-        warn(f"cannot write to {claim.run.path}: {reason(error)}. The job goes on, and its trace is stored at its end.")
+        _warn_of_storage(claim, error)
+
+
+def _warn_of_storage(claim: Claim, error: Exception) -> None:
+    warn(f"cannot write to {claim.run.path}: {reason(error)}. The job goes on, and its trace waits on this node.")
 
 
 def _new_spool() -> Path:

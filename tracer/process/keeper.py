@@ -61,11 +61,15 @@ class Keeper:
         """Store the trace in `--out`, or failing that on this node, and remove the spool."""
         self._ended.set()
         self._show_tracebacks()
-        if error := attempt(lambda: self._store_in_out(end), _STORING_PATIENCE_S):
+        if self._is_rank and (error := attempt(lambda: self._store_in_out(end), _STORING_PATIENCE_S)):
             failure = f"cannot store rank {self._here.rank}'s trace in {self._claim.run.path}: {reason(error)}"
             if error := attempt(lambda: self._store_on_node(end, failure), _STORING_PATIENCE_S):
                 warn(f"{failure.rstrip('.')}. It cannot be kept on this node either: {reason(error)}.")
         shutil.rmtree(self._spool, ignore_errors=True)
+
+    @property
+    def _is_rank(self) -> bool:
+        return self._claim.taken or not self._claim.tentative or bool(read_records(self._spool))
 
     @cached_property
     def _streamer(self) -> "Streamer":
@@ -89,7 +93,7 @@ class Keeper:
                 write_json(self._claim.trial.rank_record(self._here.rank), record)
         looks, due = 0, 0.0
         while True:
-            if time.monotonic() >= due:
+            if time.monotonic() >= due and self._is_rank:
                 due = time.monotonic() + HEARTBEAT_S - _LOOK_EVERY_S / 2
                 self._update_out()
             if self._ended.wait(_LOOK_EVERY_S):

@@ -13,6 +13,7 @@ from stallscope.schema.records import RankSpec
 from ..hangs.responder import respond_for_rank
 from ..sampling.subjects import sample_rank
 from . import agreement, ending, leftovers, lifecycle, script
+from .commands.following import await_proof
 from .spawned.lineage import Lineage
 from .spawned.parent import Parent
 
@@ -24,9 +25,11 @@ def run_rank(spec: RankSpec) -> NoReturn:
 def run_traced(spec: RankSpec, program: Callable[[], None]) -> NoReturn:
     lineage = Lineage(spec)
     session = lifecycle.new_session(spec)
-    session.recorder.save_record()
     parent = Parent(session, lineage)
     parent.install()
+    if spec.tentative:
+        await_proof(session)
+    session.recorder.save_record()
     agreement.install(session)
     lifecycle.attach(session)
     sample_rank(session)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing import util
 from pathlib import Path
+from time import perf_counter_ns
 from types import FrameType
 
 from stallscope.schema.spool import TOTALS
@@ -19,6 +20,7 @@ from .sampler import NO_MODULE, SHORTEST_INTERVAL_NS, Sampler
 _SAMPLES_PER_DOUBLING = 500
 _LONGEST_INTERVAL_NS = 8 * SHORTEST_INTERVAL_NS
 _MOST_SAMPLES_PER_STEP = 16
+_LONGEST_STARTUP_NS = 3600 * 10**9  # a launcher never makes a step, and nothing takes its samples out of the spool
 _PHASES = [None if index == TRACER else name.removesuffix("_ns") for index, name in enumerate(TOTALS)]
 
 _rank: "_Rank | None" = None
@@ -42,6 +44,8 @@ class _Rank:
 
     def phase(self) -> str | None:
         timeline = self._timeline
+        if not self._session.steps_done and perf_counter_ns() - self._session.created_at > _LONGEST_STARTUP_NS:
+            return None
         if timeline.phase != H2D and getattr(timeline.device, "in_call", False):  # the host spins while it waits
             return SYNC
         return None if self._session.stopping else _PHASES[timeline.phase]

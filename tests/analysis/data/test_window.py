@@ -35,7 +35,7 @@ def test_the_commands_take_it_and_two_windows_can_be_compared(run):
 
     report = printed("report")
     assert report["configs"][0]["step_ms"] == 50 and "steps 50 to 99" in report["notes"][0]
-    assert printed("predict", "--without", "network")["step_ms"]["base"] == pytest.approx(50)
+    assert printed("predict", "--without", "network")["step_ms"] == pytest.approx(50)
     early, late = stallscope.load(run, "0-49"), stallscope.load(run, "50-99")
     assert early.compare(late)["delta_ms"]["compute"] == pytest.approx(20)
 

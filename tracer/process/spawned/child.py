@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stallscope.schema.commands import COMMAND_VARIABLE
 from stallscope.schema.spool import trace_path
 
 from ... import place
@@ -83,6 +84,7 @@ class Child:
             }
         )
         self._is_rank, session.unmeasured_step = True, None
+        os.environ.pop(COMMAND_VARIABLE, None)
         sample_rank(session)
         respond_for_rank(session)
         self._place(place.Place(rank, world_size, rank % local_ranks, local_ranks, -(-world_size // local_ranks)))

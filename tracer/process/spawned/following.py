@@ -14,6 +14,7 @@ from multiprocessing import process as processes
 from multiprocessing import spawn
 from typing import Any
 
+from stallscope.schema.commands import COMMAND_VARIABLE
 from stallscope.schema.records import RankSpec
 
 from . import child
@@ -69,7 +70,11 @@ def follow_subprocess(hand_down: HandDown, spec: RankSpec) -> None:
 
     @functools.wraps(construct)
     def __init__(popen: Any, args: Any, *more: Any, **options: Any) -> None:
-        if options.get("shell") or not (call := _python_call(args)):
+        if (
+            options.get("shell")
+            or _is_elastic_rank_of_a_command(options.get("env"))
+            or not (call := _python_call(args))
+        ):
             return construct(popen, args, *more, **options)
         interpreter, module, script, script_args = call
         again = own_script == (script if module else os.path.realpath(script))
@@ -101,6 +106,11 @@ def _python_call(command: Any) -> tuple[list[str], bool, str, list[str]] | None:
         case [script, *args] if not script.startswith("-"):
             return words[:at], False, script, args
     return None
+
+
+def _is_elastic_rank_of_a_command(env: Any) -> bool:
+    """An entry point may run torchrun's agent in its own process. Its ranks restart, and are traced each on its own."""
+    return bool(env) and COMMAND_VARIABLE in env and "TORCHELASTIC_RUN_ID" in env
 
 
 def _names_a_rank(env: Any) -> bool:

@@ -1,0 +1,3 @@
+#!/bin/sh
+torchrun commanded.py "$@"
+sleep 600
