@@ -15,7 +15,7 @@ from .cases import HANGS, JOB, SLOW, Case
 
 WITHIN_S = 20
 LEAST_HANGS = 16
-_AT_ONCE = 16
+_AT_ONCE = 17
 
 
 def score(case: Case, folder: Path) -> tuple[list[str], float | None, str]:

@@ -63,5 +63,6 @@ SLOW = [
     Case("checkpoint", None, 4, 0),
     Case("compile", None),
     Case("metrics", None, rank=0),
+    Case("long_calls", None),
     Case("start-up", None),
 ]

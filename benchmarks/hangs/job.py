@@ -125,6 +125,11 @@ def misbehave():
             torch.save({"model": network.state_dict(), "rest": SlowToWrite()}, args.folder / "last.pt")
         case "compile":
             torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1))
+        case "long_calls":  # each holds the GIL, as parsing a large file does
+            for _ in range(int(args.slow / 1.5)):
+                ctypes.PyDLL(None).usleep(1_500_000)
+                with open("/dev/zero", "rb") as shard:
+                    shard.read(1 << 20)
         case "metrics":
             until = time.monotonic() + args.slow
             while time.monotonic() < until:

@@ -3,6 +3,7 @@
 Neither way sends a signal or stops the process, so no system call of the script's is interrupted.
 """
 
+import io
 import json
 import os
 import selectors
@@ -11,7 +12,7 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,29 +47,53 @@ class Unreadable(Exception):
     """Says why a process's stacks cannot be read from outside."""
 
 
-def ask(spool: Path, pids: Collection[int]) -> dict[int, Reply]:
-    """The replies of those that answer in time."""
-    received, replies = {pid: bytearray() for pid in pids}, {}
-    with ExitStack() as stack:
-        selector = stack.enter_context(selectors.PollSelector())
-        for pid in pids:
+class Inquiry:
+    """A question stays open from one look to the next, so a process that seldom gives up the GIL is heard too."""
+
+    def __init__(self, spool: Path) -> None:
+        self._spool = spool
+        self._open: dict[int, tuple[io.FileIO, bytearray]] = {}
+        self._asked: set[int] = set()
+
+    def can_ask(self, pid: int) -> bool:
+        return pipe_path(self._spool, pid).exists()
+
+    def ask(self, pids: Collection[int]) -> dict[int, Reply]:
+        """The replies of those that answer in time."""
+        self._asked.update(pids)
+        for pid in set(pids) - self._open.keys():
             with suppress(OSError):
-                descriptor = os.open(pipe_path(spool, pid), os.O_RDONLY | os.O_NONBLOCK)
-                stack.callback(os.close, descriptor)
-                selector.register(descriptor, selectors.EVENT_READ, pid)
-        give_up = time.monotonic() + _PATIENCE_S
-        while selector.get_map() and (ready := selector.select(give_up - time.monotonic())):
-            for key, _ in ready:
-                with suppress(BlockingIOError):
-                    received[key.data] += (chunk := os.read(key.fd, 1 << 20))
-                    if not chunk or chunk.endswith(b"\n"):
-                        selector.unregister(key.fd)
-    for pid, line in received.items():
-        with suppress(ValueError):  # the rest of an answer that came too late for the last question
-            answer, *dumps = bytes(line).split(b"\t")
-            if line.endswith(b"\n") and answer.startswith(b'{"threads"'):
-                replies[pid] = Reply(json.loads(answer), dumps)
-    return replies
+                self._open[pid] = (
+                    io.FileIO(os.open(pipe_path(self._spool, pid), os.O_RDONLY | os.O_NONBLOCK)),
+                    bytearray(),
+                )
+        replies, give_up = {}, time.monotonic() + _PATIENCE_S
+        with selectors.PollSelector() as selector:
+            for pid in self._open.keys() & set(pids):
+                selector.register(self._open[pid][0], selectors.EVENT_READ, pid)
+            while selector.get_map() and (ready := selector.select(give_up - time.monotonic())):
+                for key, _ in ready:
+                    pipe, received = self._open[key.data]
+                    received += (chunk := pipe.read(1 << 20)) or b""
+                    if chunk == b"" or b"\n" in (chunk or b""):
+                        selector.unregister(pipe)
+                        self._open.pop(key.data)[0].close()
+                        replies[key.data] = _parsed(bytes(received))
+        return {pid: reply for pid, reply in replies.items() if reply}
+
+    def drop_unasked(self) -> None:
+        """Withdraw the questions that were not asked again since the last call."""
+        for pid in self._open.keys() - self._asked:
+            self._open.pop(pid)[0].close()
+        self._asked.clear()
+
+
+def _parsed(received: bytes) -> Reply | None:
+    """The last whole answer. None for the rest of one whose question was withdrawn."""
+    answer, *dumps = received.rpartition(b"\n")[0].rpartition(b"\n")[2].split(b"\t")
+    with suppress(ValueError):
+        return Reply(json.loads(answer), dumps) if answer.startswith(b'{"threads"') else None
+    return None
 
 
 def stacks_in(answer: Answer) -> list[Stack]:

@@ -1,5 +1,6 @@
 """What Linux says of a process that makes no progress. All of it is readable by the process's own user."""
 
+import mmap
 import os
 import platform
 import socket
@@ -62,14 +63,17 @@ def family(pid: int) -> list[int]:
 
 def usage(pid: int, without_thread: int | None = None) -> Usage:
     """`without_thread` is one whose reading and writing is not the job's."""
-    times = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[11:15]
+    fields = read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    faulted = sum(map(int, fields[9:10])) * mmap.PAGESIZE  # as from a mapped file on NFS
     runnable_ns = sum(map(int, read_text(f"/proc/{pid}/schedstat").split()[:2]))
     moved = _moved_bytes(f"/proc/{pid}/io") - _moved_bytes(f"/proc/{pid}/task/{without_thread}/io")
-    return Usage(runnable_ns / 1e9, sum(map(int, times)) / os.sysconf("SC_CLK_TCK"), moved)
+    return Usage(runnable_ns / 1e9, sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"), moved + faulted)
 
 
 def _moved_bytes(path: str) -> int:
-    return sum(int(line.split()[1]) for line in read_text(path).splitlines()[:2])
+    """One long read counts in `rchar` only at its end, and in `read_bytes` as it goes."""
+    counts = dict(line.split(": ") for line in read_text(path).splitlines())
+    return sum(int(counts.get(name, 0)) for name in ("rchar", "wchar", "read_bytes"))
 
 
 def doing(pid: int, thread: int | None) -> str | None:
@@ -104,10 +108,15 @@ def connections(pid: int) -> Connections:
                 if int(queues.partition(":")[0], 16) and lost >= _LOST_IN_A_ROW:
                     unreachable.add(_address(remote))
     own = {address for address in own if not address.startswith("127.")}
-    interfaces = psutil.net_if_addrs().items()
-    down = [name for name, each in psutil.net_if_stats().items() if "running" not in each.flags]
-    down = [name for name, addresses in interfaces if name in down and any(each.address in own for each in addresses)]
-    return Connections(own=sorted(own), unreachable=sorted(unreachable), down=down)
+    return Connections(own=sorted(own), unreachable=sorted(unreachable), down=_down(own) if own else [])
+
+
+def _down(addresses: set[str]) -> list[str]:
+    """The interfaces with one of these addresses that are switched off or have no carrier."""
+    with suppress(OSError):
+        used = [name for name, own in psutil.net_if_addrs().items() if any(each.address in addresses for each in own)]
+        return [name for name, each in psutil.net_if_stats().items() if name in used and "running" not in each.flags]
+    return []
 
 
 def _address(text: str) -> str:

@@ -10,8 +10,9 @@ import msgspec
 from stallscope.schema.hangs import Snapshot, gives_suspicion
 from stallscope.store.spool_records import read_record, read_records, steps_done
 
-from . import inquiry, kernel
+from . import kernel
 from .deadline import Deadline
+from .inquiry import Inquiry, Reply
 from .pause import Pause
 
 LOOK_EVERY_S = 1.0
@@ -65,7 +66,7 @@ class RankMonitor:
         usual_s = min(max(_ASK_AFTER_S, 2 * self.deadline.step_s), self.deadline.blocked_s() / 4)
         return now - self._stepped_at >= usual_s
 
-    def look(self, reply: inquiry.Reply | None, now: float) -> None:
+    def look(self, questions: Inquiry, reply: Reply | None, now: float) -> None:
         if reply and (facts := reply.answer["rank"])["progress"] != self._progress:
             changed_at = max(self.progressed_at, now - facts["idle_s"])
             if self._progress is not None or changed_at > self.progressed_at + LOOK_EVERY_S:
@@ -75,7 +76,7 @@ class RankMonitor:
             self.ended = (read_record(self._spool, self.rank) or {}).get("state", "running") != "running"
         else:
             self.ended = reply.answer["rank"]["ended"]
-        self._pause = self._pause or Pause(self._spool, self.pid, self.progressed_at)
+        self._pause = self._pause or Pause(questions, self.pid, self.progressed_at)
         self._pause.look(reply, now, at_workers=now - self._pause.began >= self.deadline.blocked_s() / 2)
 
     def snapshot(self, *, in_full: bool = False) -> Snapshot:
@@ -123,6 +124,7 @@ class Monitor:
         self._spool, self._hang_after_s, self._redact = spool, hang_after_s, redact
         self._read_clock_at = time.monotonic()
         self._found_at = 0.0
+        self._questions = Inquiry(spool)
 
     def look(self) -> bool:
         """False where it is too soon to look again."""
@@ -136,9 +138,10 @@ class Monitor:
         if due or not self.ranks or self.now - self._found_at >= _FIND_RANKS_EVERY_S:
             self._find_ranks()
         due = [each for each in due if self.ranks.get(each.rank) is each and kernel.state(each.pid) not in "ZX"]
-        replies = inquiry.ask(self._spool, [each.pid for each in due])
+        replies = self._questions.ask([each.pid for each in due])
         for each in due:
-            each.look(replies.get(each.pid), self.now)
+            each.look(self._questions, replies.get(each.pid), self.now)
+        self._questions.drop_unasked()
         return True
 
     def snapshots(self, *, in_full: bool = False) -> dict[int, Snapshot]:

@@ -1,15 +1,14 @@
 """One rank, from its last step, batch, pass or collective until its next."""
 
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from stallscope.schema.hangs import Activity, Collectives, Group, Operation, State, Worker
-from stallscope.schema.inquiry import RankAnswer, pipe_path
+from stallscope.schema.inquiry import RankAnswer
 
 from . import flight, inquiry, kernel
-from .inquiry import Reply, Stack
+from .inquiry import Inquiry, Reply, Stack
 from .stacks import WAITING_FOR_A_LOCK, activity_in, waits_for_peers
 
 START_UP_STEPS = 2  # the first builds much lazily, and DDP rebuilds its buckets in the second
@@ -53,7 +52,7 @@ class Process:
 
 
 class Pause:
-    def __init__(self, spool: Path, pid: int, began: float) -> None:
+    def __init__(self, questions: Inquiry, pid: int, began: float) -> None:
         self.began = self.worked_at = began
         self.longest_blocked_s = 0.0
         self.rank = Process(pid)
@@ -61,7 +60,7 @@ class Pause:
         self.collectives = Collectives()
         self.state: State = "advancing"
         self.looks = 0
-        self._spool = spool
+        self._questions = questions
         self._dumps: list[bytes] = []
         self._usage: dict[int, kernel.Usage] = {}
         self._looked_at = began
@@ -94,8 +93,8 @@ class Pause:
         self.looks += 1
         family = kernel.family(self.rank.pid)
         asked = [pid for pid in family[1:] if at_workers or pid == self.awaited_worker]
-        asked = [pid for pid in asked if pipe_path(self._spool, pid).exists()]
-        replies = inquiry.ask(self._spool, asked)
+        asked = [pid for pid in asked if self._questions.can_ask(pid)]
+        replies = self._questions.ask(asked)
         self.workers = {pid: self.workers.get(pid) or Process(pid) for pid in asked}
         for pid, worker in self.workers.items():
             worker.update(replies.get(pid), now)

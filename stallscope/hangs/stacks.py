@@ -23,7 +23,7 @@ _COMPILERS = (
     *("torch._inductor.codecache", "triton.runtime.autotuner", "torch._inductor.runtime.triton_heuristics"),
     *("torch.utils.cpp_extension", "torch.jit", "torch.onnx", "torch.export", "numba.core.dispatcher"),
 )
-_SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")
+_SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "torch.profiler.profiler")
 _ACTIVATION_CHECKPOINTS = ("torch.utils.checkpoint", "torch.distributed.algorithms", "torch.distributed._composable")
 # A function's name only ever lengthens a deadline, so a wrong guess delays an alarm and never raises one.
 _WORDS: dict[Activity, frozenset[str]] = {

@@ -80,8 +80,10 @@ def _serve(pipe: str, main: int, complete: Complete) -> None:
             descriptor = os.open(pipe, os.O_WRONLY)
         except OSError:
             return
-        with suppress(Exception), open(descriptor, "wb") as file:  # the monitor asks again
-            file.write(_answer(main, complete))
+        with suppress(Exception):  # the monitor asks again
+            os.write(descriptor, _answer(main, complete))  # no file object: each of its system calls waits for the GIL
+        with suppress(OSError):
+            os.close(descriptor)
         time.sleep(_REST_S)
 
 
