@@ -1,6 +1,7 @@
 """Replays the settings that a trial's findings propose, and keeps those that help."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from stallscope.schema import Settings
@@ -19,7 +20,8 @@ from .options import is_about_workers, worker_options
 
 WORTHWHILE = 0.03  # of the step
 TIE = 0.015
-_SPINNING_WORKERS = "worker_threads"  # their CPU time says little of the work in a batch
+_CLEAR_GAIN = 0.1  # cores that are full slow each other more than the model says
+_SPINNING_WORKERS = "worker_threads"  # their CPU time says little of a batch, so they rule out smaller findings
 _CANNOT_TELL = "may help or harm, and this run cannot tell which. `stallscope tune` measures it"
 
 
@@ -79,9 +81,8 @@ def _beyond_memory(model: StepModel) -> float | None:
 def _workers(model: StepModel, findings: Sequence[Finding]) -> tuple[Finding | None, Choice]:
     """The smallest change that comes close to the best step, and the largest finding that it answers."""
     trial, now = model.recording.trial, model.recording.workers
-    if not covers(model, {WORKERS: 1}) or any(each.kind == _SPINNING_WORKERS for each in findings):
-        return None, Choice({})
     timed = sorted((each for each in findings if each.at_stake_ms), key=lambda each: -(each.at_stake_ms or 0))
+    timed = list(takewhile(lambda each: each.kind != _SPINNING_WORKERS, timed)) if covers(model, {WORKERS: 1}) else []
     proposals = [(finding, settings) for finding in timed for settings in worker_options(model, finding)]
     options = {tuple(each.items()): each for _, each in proposals if not ruled_out_by(each, findings, trial)}
     if not options:
@@ -99,6 +100,8 @@ def _workers(model: StepModel, findings: Sequence[Finding]) -> tuple[Finding | N
         for finding, settings in proposals
         if settings == chosen or step_of(settings) * step_of(chosen) > 0 or (ends_restarts and not step_of(settings))
     )
+    if owner.kind == "decoding_fills_cores" and gain_ms < _CLEAR_GAIN * model.recorded_ms:
+        return owner, _rejected(model, chosen, "would gain little, since the cores are full")
     return owner, _checked(model, chosen, gain_ms)
 
 
@@ -107,7 +110,7 @@ def _checked(model: StepModel, settings: Settings, gain_ms: float | None = None)
     scenario = Scenario(settings)
     gain_ms = likely_gain_ms(model, scenario) if gain_ms is None else gain_ms
     if gain_ms < WORTHWHILE * model.recorded_ms:
-        return _rejected(model, settings, "would not help, by a replay of this run")
+        return _rejected(model, settings, "would not help, according to a replay of this run")
     if any(model.step_ms(scenario, assumed) > model.recorded_ms for assumed in (PESSIMISTIC, OPTIMISTIC)):
         return _rejected(model, settings, _CANNOT_TELL)
     return Choice(settings, gain_ms)

@@ -66,7 +66,8 @@ _IN_WORDS = {
     "storage.cache": "Read its files once on each node before training, and leave memory free to hold them.",
     "compute.autocast": 'Call the model inside `with torch.autocast("{device}", dtype=torch.bfloat16):`, '
     "and call .float() on its output before the loss.",
-    "compute.compile": "Call model.compile() once the model is built. With DDP, do so before the model is wrapped.",
+    "compute.compile": "Once the model is built, call torch.compile on it, and train the module that this returns. "
+    "Save the original's state_dict(), so that its keys stay the same.",
     "compute.tf32": "Set torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32 to {value}.",
     "cpu.gc_interval": "Before the loop, call gc.disable() and gc.freeze(). "
     "In it, on every rank, add `if step % {value} == 0: gc.collect()`.",

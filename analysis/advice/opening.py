@@ -26,6 +26,7 @@ def advice_of(finding: Finding, config: ConfigReport) -> Advice:
         settings=finding.settings,
         edits=finding.edits,
         consequences=finding.consequences,
+        rejected=finding.rejected,
         gain=gain_of(finding, config),
     )
 

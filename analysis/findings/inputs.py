@@ -180,7 +180,7 @@ def _other_wait(evidence: TimedEvidence) -> Finding:
         "input_wait",
         f"Making a step's batches waits {wording.ms(blocked_ms)} for something other than a local disk or a core, "
         "such as a remote store, a lock or a sleep.",
-        "A copy of the data on the node would end the wait, if that is for a remote store.",
+        "If the wait is for a remote store, keep a copy of the data on the node.",
         {"loader.num_workers": max(2, 2 * workers)},
         blocked_ms_per_step=blocked_ms,
         workers=workers,

@@ -46,6 +46,7 @@ def lines(advice: Advice) -> list[tuple[str, str]]:
     edits = [("Edit", f"{place(each)}: {each.summary}" if each.file else each.summary) for each in advice.edits]
     rest = [("Gain", advice.gain.summary)] if advice.gain else [("Gain", _NOT_PREDICTED)] * bool(advice.settings)
     rest += [("Note", " ".join(advice.consequences))] if advice.consequences else []
+    rest += [("Note", reason) for reason in advice.rejected if reason not in advice.action]
     if settings := advice.settings:
         words = (word for key, value in settings.items() for word in ("--set", f"{key}={wording.value_text(value)}"))
         data = " --data PATH" * ("storage.cache" in settings)

@@ -36,7 +36,8 @@ def of_report(report: Report, brief: bool = True) -> Document:
         title = "Lines" + f" of {subject.id}" * (len(configs) > 1)
         steps.append(Section("lines", title, lines.of_steps(subject, brief)))
         starting += lines.of_startup(subject, budgets.startup_total(subject), brief)
-    lessons = [*studies.sections(report, brief), Section("findings", "Findings", findings.findings(configs, brief))]
+    found = findings.findings(configs, brief, opened=subject)
+    lessons = [*studies.sections(report, brief), Section("findings", "Findings", found)]
     sections = lessons + steps if len(configs) > budgets.MANY else steps + lessons  # long tables would bury them
     sections += [
         Section("ranks", "Ranks and steps"),

@@ -34,8 +34,9 @@ def subtitle(report: Report) -> str:
         hosts = list(dict.fromkeys(host for trial in trials for host in trial.hosts))
         where = f" on {', '.join(hosts) if len(hosts) < 3 else f'{len(hosts)} hosts'}" if hosts else ""
         parts.append((f"{ranks[0]} to " if len(ranks) > 1 else "") + wording.counted(ranks[-1], "rank") + where)
-    if len(configs) == 1 and configs[0].settings:
-        parts.append(wording.assignments(configs[0].settings))
+    settings = configs[0].settings if len(configs) == 1 else {}
+    if unsaid := {key: value for key, value in settings.items() if key not in ("nodes", "ranks_per_node")}:
+        parts.append(wording.assignments(unsaid))
     return ", ".join(parts)
 
 

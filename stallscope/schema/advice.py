@@ -42,4 +42,5 @@ class Advice(Struct, kw_only=True):
     settings: Settings
     edits: list[Edit]
     consequences: list[str]
+    rejected: list[str]
     gain: Gain | None

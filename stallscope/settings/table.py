@@ -97,7 +97,7 @@ _ROWS = (
     Setting(
         "compute.compile",
         SWITCH,
-        "Calls `compile()` on the models that the first step ran. The second step pays for compiling.",
+        "Applies torch.compile to the models that the first step ran. The second step pays for compiling.",
         "where the script uses torch.compile itself",
         "random stream",
     ),

@@ -3,6 +3,7 @@
 The first step shows which models the loop calls, and the settings hold from the second.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -89,7 +90,11 @@ def _compile(log: EffectLog, models: _Models) -> None:
         log.applied(COMPILE)
     else:
         for model in models.outermost:
-            model.compile()
+            if type(model).forward.__module__.startswith("torch."):
+                # `compile()` leaves torch's own modules, such as a Sequential, as they are. A partial is traced into.
+                model._compiled_call_impl = torch.compile(functools.partial(model._call_impl))
+            else:
+                model.compile()
         log.at_finish(COMPILE, check)
 
 

@@ -18,19 +18,18 @@ def keys(log: EffectLog) -> list[str]:
 
 
 def install(log: EffectLog) -> None:
-    wanted, seen = log.get(_KEY), set()
+    wanted, reached = log.get(_KEY), False
     for kind in vars(torch.optim).values():
         if isinstance(kind, type) and "__init__" in vars(kind) and "fused" in inspect.signature(kind).parameters:
             _patch(log, kind)
 
     def stepping(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if id(optimizer) in seen or None in seen:
+        nonlocal reached
+        if reached:
             return
-        seen.add(id(optimizer))
         name, groups = type(optimizer).__name__, optimizer.param_groups
-        if all("fused" in group and bool(group["fused"]) == wanted for group in groups):
+        if reached := all("fused" in group and bool(group["fused"]) == wanted for group in groups):
             log.applied(_KEY, name)
-            seen.add(None)  # one optimizer that it reached is enough
         else:
             log.missed(_KEY, f"{name} has no fused kernel, or its options rule that out, or a checkpoint reset them")
 

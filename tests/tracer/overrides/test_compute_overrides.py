@@ -49,9 +49,9 @@ def test_all_ranks_collect_garbage_in_the_same_steps_and_in_no_other(observed):
     assert observed("eager")[1]["cpu.gc_interval"]["applied"]
 
 
-def test_the_model_is_compiled_once(observed):
+def test_each_model_is_compiled_once_even_a_plain_sequential(observed):
     seen, effects = observed("compiled")
-    assert seen["graphs"] == 1 and seen["copy_is_its_own"] and effects["compute.compile"]["applied"]
+    assert seen["graphs"] == 2 and seen["copy_is_its_own"] and effects["compute.compile"]["applied"]
 
 
 def test_what_the_script_does_itself_or_cannot_do_is_recorded_as_without_effect(observed):

@@ -43,6 +43,7 @@ torch.compiler.set_stance(force_backend=backend)
 dist.init_process_group("gloo")
 net = Net()
 model = nn.parallel.DistributedDataParallel(net)
+head = nn.Sequential(nn.Linear(2, 2))  # a second model, all of whose code is torch's
 own = scene == "own"
 optimizer = torch.optim.RMSprop(net.parameters()) if own else torch.optim.AdamW(net.parameters(), foreach=True)
 if own:
@@ -53,7 +54,7 @@ for step in range(8):  # noqa: B007
         outputs = model(torch.ones(3, 4))
     seen["inside"].append(outputs["inside"])
     seen["outputs"].append(str(outputs["scores"].dtype))
-    outputs["scores"].sum().backward()
+    head(outputs["scores"].float()).sum().backward()
     optimizer.step()
     garbage = [[] for _ in range(5000)]
 gc.callbacks.remove(collecting)
