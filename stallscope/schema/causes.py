@@ -38,14 +38,15 @@ TABLE = (
     Cause(
         "disk_io",
         "waiting for storage",
-        "Waiting for storage: reading samples, by read calls or page faults, and writing checkpoints.",
+        "Waiting for storage: reading samples, by read calls or page faults, and being blocked on writes.",
         "#882255",
         (Part("loader_storage", "batches"), _stored("read"), _stored("checkpoint")),
     ),
     Cause(
         "preprocess",
         "CPU work on the batches",
-        "CPU work in the sampler, the data set, its transforms and collate.",
+        "CPU work in the sampler, the data set, its transforms and collate, "
+        "with the cores that it takes from the ranks.",
         "#DDCC77",
         (Part("preprocess", "batches"), Part("sampler", "batches"), Part("decode_runq", "path")),
     ),
@@ -66,7 +67,7 @@ TABLE = (
     Cause(
         "cpu_contention",
         "waiting for a free core",
-        "Being ready to run with no core free.",
+        "Being ready to run with no core free, unless the job's own loader workers fill the cores.",
         "#E69F00",
         (_stored("runq"), Part("loader_runq", "batches"), Part("comm_runq", "path")),
     ),
