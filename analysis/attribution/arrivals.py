@@ -32,6 +32,7 @@ class Arrivals:
     end: np.ndarray
     awaited: np.ndarray  # the entry whose launch let the transfer begin. That may be the entry itself
     ready: np.ndarray  # when that was, on this rank's stretch of the axis
+    released: np.ndarray  # and on the awaited rank's
     model_ms: np.ndarray | None  # of its step's time before the wait: in forward, backward and the optimizer
 
     @property
@@ -41,9 +42,15 @@ class Arrivals:
 
 def in_order(collectives: pd.DataFrame, grid: Grid) -> pd.DataFrame:
     """The rows inside the grid, by rank and time. Of the rows that share a wait, the one with its time comes last."""
-    cells = grid.cells(collectives)
-    order = np.lexsort((collectives["exposed_ns"], collectives["start_ns"], cells))
-    return collectives.take(order[cells[order] >= 0]).reset_index(drop=True)
+    cells, exposed = grid.cells(collectives), collectives["exposed_ns"].to_numpy()
+    order = np.lexsort((-exposed, collectives["start_ns"], cells))
+    order = order[cells[order] >= 0]
+    cells, exposed, start = cells[order], exposed[order], collectives["start_ns"].to_numpy()[order]
+    timed = np.maximum.accumulate(np.arange(len(order)) * (exposed > 0))  # the latest row with a wait of its own
+    shares = (exposed == 0) & (cells == cells[timed]) & (start - start[timed] < exposed[timed])
+    wait = np.where(shares, timed, np.arange(len(order)))
+    again = np.argsort(2 * wait + ~shares, kind="stable")
+    return collectives.take(order[again]).assign(start_ns=start[wait][again]).reset_index(drop=True)
 
 
 def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: np.ndarray) -> Arrivals:
@@ -57,9 +64,7 @@ def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: 
     launch_ns = rows["launch_time_ns"].to_numpy() if "launch_time_ns" in rows else start_ns
     launch = start - np.where(launch_ns > 0, np.maximum(start_ns - launch_ns, 0), 0) / NS_PER_MS
     rank, step = np.divmod(cell, steps)
-    launch = np.maximum(launch, edges[rank * steps])
-    during = np.searchsorted(start, launch, "left") - 1  # rounding can put a launch just inside an earlier wait
-    launch = np.where(during < 0, launch, np.maximum(launch, end[during]))
+    launch = _outside_waits(np.maximum(launch, edges[rank * steps]), start, end)
 
     groups, kinds = rows["group"].array, rows["kind"].array
     which = pd.factorize(rows["seq"].to_numpy() * len(groups.categories) + groups.codes)[0]
@@ -76,12 +81,21 @@ def arrivals_of(rows: pd.DataFrame, grid: Grid, began_ns: np.ndarray, total_ms: 
         # These can end without a late rank. One that seems to come just too late is put down to the shift's error.
         limit = over + (over - start) + shift
         awaited[chosen] = chosen[_latest_by(limit[chosen], (launch + shift)[chosen], which[chosen])]
-    ready = np.minimum((launch + shift)[awaited] - shift, over)
+    ready = (launch + shift)[awaited] - shift
     latest = row_with_least(-ready, wait)
     shared = (carrier == np.arange(len(rows))) & (ready[latest] > start)
     awaited, ready = np.where(shared, awaited[latest], awaited), np.where(shared, ready[latest], ready)
+    # A GPU's side stream can launch ahead of the training stream, whose times these are.
+    released = np.maximum(launch[awaited] - np.maximum(ready - over, 0), edges[rank[awaited] * steps])
+    ready, released = np.minimum(ready, over), _outside_waits(released, start, end)
     model_ms = rows["model_ns"].to_numpy(float) / NS_PER_MS if "model_ns" in rows else None
-    return Arrivals(edges, cell, which, needs_others, launch, start, end, awaited, ready, model_ms)
+    return Arrivals(edges, cell, which, needs_others, launch, start, end, awaited, ready, released, model_ms)
+
+
+def _outside_waits(times: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """A rank launches nothing while it waits, but rounding can make it seem so."""
+    during = np.searchsorted(start, times, "left") - 1
+    return np.where(during < 0, times, np.maximum(times, end[during]))
 
 
 def _shifts(
@@ -114,7 +128,7 @@ def _shifts(
     trip = np.maximum(np.minimum((to_here + to_anchor) / 2, np.minimum(span_here, span_there)), 0)
     shift = np.where(span_here >= span_there, trip - to_here, to_anchor - trip)
     apart = pd.Series(end[anchor] - end).where(together & together[anchor]).groupby(pair).transform("median").to_numpy()
-    shift = np.where(np.isnan(apart), shift, np.clip(apart, -to_here, to_anchor))
+    shift = np.where(np.isnan(apart), shift, apart)
     # With traffic in one direction only, or broadcasts alone, all that is known is that the waits end together.
     return np.where(anchor == np.arange(len(rank)), 0, np.where(np.isnan(shift), end[anchor] - end, shift))
 

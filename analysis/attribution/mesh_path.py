@@ -42,6 +42,7 @@ class OwnClock:
         so_far = arrivals.model_ms
         if so_far is None:  # the loop is taken to load its data and log first, and then to run the model
             so_far = totals[cell] - (self.edges[cell + 1] - self.waits)
+        so_far = np.minimum(so_far, self.waits - self.edges[cell])
         own = np.append(self.edges, self.waits)
         order = np.argsort(own, kind="stable")
         self._own = own[order]
@@ -89,7 +90,7 @@ def _stretches(arrivals: Arrivals, ranks: int, steps: int) -> tuple[np.ndarray, 
 
     # Where the walk lands from each blocked wait, and then where it would set out on each rank.
     lands_on = np.append(rank[late], np.arange(ranks))
-    lands_at = np.append(arrivals.launch[late], arrivals.edges[steps::steps])
+    lands_at = np.append(arrivals.released[blocked], arrivals.edges[steps::steps])
     earlier = np.searchsorted(arrivals.end[blocked], lands_at, "right") - 1
     earlier[np.append(rank[blocked], -1)[earlier] != lands_on] = -1
 

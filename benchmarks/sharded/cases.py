@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 WAIT_MS_PER_RANK = 80  # more ranks on the same cores make gloo slower, and a healthy job needs a longer step
-FAULT_SHARE = 0.6  # of the model's waiting
+FAULT_SHARE = 1.2  # of the model's waiting. A late rank also eases the contention for cores, which a small fault feels
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,15 @@
 
 import random
 
+import numpy as np
+import pandas as pd
 import pytest
 
+from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.predict import predict_run
 from stallscope.analysis.report.build import build_report
+from stallscope.store.parquet import write_table
+from tests.support.played import MS
 from tests.support.played_mesh import Message, launch, one_f_one_b, play, wait, work
 
 MB = 10**6
@@ -235,3 +240,14 @@ def test_what_cannot_be_measured_shows_no_budget(tmp_path, cli):
     assert cli("report", run, "--output", tmp_path / "report.html").code == 0
     assert cli("compare", run, run).code == 0
     assert "Horovod" in predict_run(run).declined
+
+
+def test_a_gpus_side_stream_may_launch_ahead_of_its_training_stream(tmp_path):
+    """The slow rank's prefetches then seem to be launched after the other rank has seen them end."""
+    run = prefetching_run(tmp_path, 4, slow_ms=15)
+    path = load_run(run).trials[0].folder.table("collectives", 1)
+    rows = pd.read_parquet(path)
+    rows["launch_time_ns"] = rows["start_ns"] - np.minimum(rows["start_ns"] - rows["launch_time_ns"], 2 * MS)
+    write_table(path, "collectives", dict(rows.dropna(axis=1).items()))
+    trial = reported(run)
+    assert (trial["budget_ms"]["network"], trial["budget_ms"]["straggler"]) == (near(4), near(60))
