@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import logging
 import os
 import re
 import shutil
@@ -31,6 +32,8 @@ from stallscope.store.layout import TrialFolder
 from stallscope.store.spool_records import read_records
 
 from ..failures import RankEnd, only_lost_a_peer
+
+_log = logging.getLogger(__name__)
 
 POLL_S = 1.0
 _MAX_LOG_BYTES = 8 << 20
@@ -119,11 +122,17 @@ class NodeRanks:
         if self._of_command:
             self._sampled |= {record["rank"]: record["pid"] for record in read_records(self.spool)}
         steps = [spool.steps_done(self.spool, rank) for rank in self._sampled] or [0]
+        return Status(steps, bool(self._running()), bool(failed), known, self._have_stalled())
+
+    def _have_stalled(self) -> bool:
         assert self._monitor
-        self._monitor.look()
-        stalled = all(each.stalled for rank, each in self._monitor.ranks.items() if rank not in self._exits)
-        stalled &= bool(self._sampled)  # a command may take long to start its ranks
-        return Status(steps, bool(self._running()), bool(failed), known, stalled)
+        try:
+            self._monitor.look()
+        except Exception:  # a trial must not fail of it, and still has its timeout
+            _log.debug("cannot look for a hang", exc_info=True)
+            return False
+        ranks = self._monitor.ranks
+        return bool(ranks) and all(each.stalled for rank, each in ranks.items() if rank not in self._exits)
 
     def snapshots(self) -> dict[int, Snapshot]:
         return self._monitor.snapshots(in_full=True) if self._monitor else {}

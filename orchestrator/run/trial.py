@@ -103,19 +103,22 @@ class RunningTrial:
             if (done := [count for status in statuses for count in status.steps]) != steps:
                 steps, moved = done, now
             elif (out_of_time := now - moved > timeout_s) or all(status.stalled for status in statuses):
-                self._look_for_hang(out_of_time)
+                self._look_for_hang(timeout_s if out_of_time else None)
                 if self._hang:
                     return "hang"
             on_steps(min(steps))
         return None
 
-    def _look_for_hang(self, out_of_time: bool) -> None:
+    def _look_for_hang(self, spent_timeout_s: float | None) -> None:
         nodes = self._call("snapshots", patience_s=_ANSWER_S)
         self._snapshots = {rank: snapshot for node in nodes for rank, snapshot in node.items()}
         asked = 1 if self._request.command else self._record["ranks"]
         ranks = max(asked, len(self._snapshots))  # the script may start ranks of its own
-        if not self._broken:
-            self._hang = (diagnose if out_of_time else hang_if_overdue)(self._snapshots, ranks)
+        self._hang = None if self._broken else hang_if_overdue(self._snapshots, ranks)
+        if spent_timeout_s and not (self._hang or self._broken):
+            self._hang = diagnose(self._snapshots, ranks)
+            self._hang.summary = f"No step finished for {spent_timeout_s:g} s. {self._hang.summary}"
+            self._hang.next_step = self._hang.next_step.replace("--hang-after", "--timeout")
 
     def _fetch(self, staged: TrialFolder) -> None:
         senders: dict[str, Member] = {}  # nodes that share a host name send files of the same name

@@ -13,17 +13,20 @@ import sysconfig
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from stallscope.schema.hangs import Thread
 from stallscope.schema.inquiry import Answer, pipe_path
+from stallscope.schema.stacks import LIBRARY
 from stallscope.store.stacks.frames import Frame
 
 from . import kernel
 from .stacks import frames_of, thread_of
 
 _PATIENCE_S = 0.6
+_SAMPLER = "stallscope.tracer.sampling"
 _PY_SPY_PATIENCE_S = 10
 
 
@@ -97,7 +100,18 @@ def _parsed(received: bytes) -> Reply | None:
 
 
 def stacks_in(answer: Answer) -> list[Stack]:
-    return [Stack(each["name"], each["native_id"], frames_of(each["frames"])) for each in answer["threads"]]
+    """A thread that was met inside the sampler's signal handler counts as holding the GIL.
+
+    A call that keeps the GIL but checks for signals, as a regular expression does, lets other threads run only there.
+    """
+    stacks = []
+    for thread in answer["threads"]:
+        own = list(takewhile(lambda frame: not (frame[3] or "").startswith(_SAMPLER), thread["frames"]))
+        rest = thread["frames"][len(own) :]  # a handler of the script's can run inside the sampler's
+        in_handler = bool(own and rest) and all(frame.origin == LIBRARY for frame in frames_of(rest))
+        frames = frames_of(own if in_handler else thread["frames"])
+        stacks.append(Stack(thread["name"], thread["native_id"], frames, in_handler))
+    return stacks
 
 
 def stacks_from_outside(pid: int) -> list[Stack]:

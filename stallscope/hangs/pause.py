@@ -40,9 +40,12 @@ class Process:
         return _BY_KERNEL.get(kernel.state(self.pid), "holds_gil")
 
     def update(self, reply: Reply | None, now: float) -> None:
-        self.misses = 0 if reply else self.misses + 1
+        self.misses += 1
         if reply:
+            before = self.stacks[:1]
             self.reply, self.stacks, self.note, self._read_at = reply, inquiry.stacks_in(reply.answer), None, None
+            if not (self.stacks[0].holds_gil and self.stacks[:1] == before):  # else it is still in the same call
+                self.misses = 0
         elif self.frozen and (self._read_at is None or now - self._read_at >= _READ_FROM_OUTSIDE_EVERY_S):
             self._read_at = now
             try:

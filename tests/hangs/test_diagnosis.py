@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 from stallscope.hangs.deadline import PATIENT_S, SHORTEST_S, WORKING_S, Deadline
 from stallscope.hangs.diagnosis import diagnose, hang_if_overdue
+from stallscope.hangs.inquiry import Reply
+from stallscope.hangs.pause import Process
 from stallscope.hangs.stacks import activity_in, frames_of, thread_of
 from stallscope.schema.hangs import Collectives, Connections, Group, Operation, Snapshot
 from stallscope.store.files import write_json
@@ -97,6 +99,20 @@ def test_a_stack_shows_what_may_take_long():
     assert activity_in(stack("train_and_evaluate", "step")) is None
     recomputing = stack("checkpoint", file="/lib/site-packages/torch/utils/checkpoint.py")
     assert activity_in(stack("main") + recomputing + stack("forward")) is None
+
+
+def test_a_call_that_lets_go_of_the_gil_only_in_the_samplers_handler_holds_it():
+    def reply(*more):
+        frames = [("/job/train.py", 7, "main", "__main__"), *more]
+        return Reply({"threads": [{"name": "main", "native_id": 1, "frames": frames}], "responder": 2}, [])
+
+    process, handler = Process(1), ("sampler.py", 1, "Sampler._on_signal", "stallscope.tracer.sampling.sampler")
+    for now in range(4):
+        assert not process.frozen
+        process.update(reply(handler), now)
+    assert process.frozen and process.stacks[0].holds_gil and process.stacks[0].frames[-1].line == 7
+    process.update(reply(), 4)
+    assert not process.frozen
 
 
 def test_a_rank_is_silent_only_after_the_roll_call_and_never_while_it_saves(tmp_path):
