@@ -37,6 +37,7 @@ METRICS = {
 
 Reading = tuple[str, str, float]
 _CPU_SHARE = 0.002  # of one core, for each of the two kinds of reading
+_MEMORY_BURST_S = 0.05
 _MOST_ROWS = 200_000
 _LONGEST_STREAMED_INTERVAL_S = 8.0
 
@@ -52,6 +53,7 @@ class NodeSampler:
         self._states = StateWatch()
         self._tick_s = self._until_look_s = self._states.next_tick_s()
         self._used: set[tuple[str, str]] = set()
+        self._memory_read_at: dict[int, float] = {}
         self._taken = 0  # rows, at the present interval
         self._adding = threading.Lock()
         self._stopped = threading.Event()
@@ -149,7 +151,12 @@ class NodeSampler:
         self._interval_s *= 2
 
     def _memory_readings(self) -> Iterator[Reading]:
-        for rank, pid in list(self._pids.items()):
+        """Of all ranks if that is cheap. Otherwise they take turns, so that the cost does not come all at once."""
+        began, ranks = time.thread_time(), dict(self._pids)
+        for rank in sorted(ranks, key=lambda rank: self._memory_read_at.get(rank, 0)):
+            if time.thread_time() - began > _MEMORY_BURST_S:
+                return
+            pid, self._memory_read_at[rank] = ranks[rank], time.monotonic()
             with suppress(psutil.Error):
                 children = psutil.Process(pid).children(recursive=True)
                 if (own := machine.pss_bytes(pid)) is not None:

@@ -1,5 +1,6 @@
 """A spool that is streamed gives the tables of one that is collected at its end, in flat memory and disk space."""
 
+import gc
 import json
 import os
 import time
@@ -103,6 +104,7 @@ def test_memory_files_and_the_spool_stay_flat(tmp_path):
         for _ in range(passes):
             rank.run(20)
             stream.advance()
+        gc.collect()  # it also empties the interpreter's free lists
         files = [trace_path(rank.spool, 0), stacks_path(rank.spool, os.getpid())]
         disk = sum(path.stat().st_blocks * 512 for path in files)
         return tracemalloc.get_traced_memory()[0], disk, len(os.listdir("/proc/self/fd")), len(os.listdir(trial.live))
