@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from stallscope.analysis.data.trial import Run, load_run
+from stallscope.analysis.predict import predict_run
 from stallscope.analysis.report.build import report_on
 from stallscope.analysis.wording import assignments
 from stallscope.orchestrator.run.driver import Driver
@@ -54,6 +55,18 @@ def first_advised(run: Run) -> Advice | None:
     return next((each for each in config.advice if each.settings), None)
 
 
+def stated_in_turn(check: Run, advice: Advice) -> float:
+    """The gain, as a share of the step, that the baseline's interleaved trials give for these settings.
+
+    It is their report's, or `predict`'s where they are advised something else, such as one worker fewer.
+    """
+    again = first_advised(check)
+    if (again is None or again.settings != advice.settings) and advice.gain and advice.gain.basis == "predicted":
+        answer = predict_run(check.path, advice.settings)
+        return (answer.gain_ms or 0) / answer.recorded_ms
+    return again.gain.share if again and again.gain else 0
+
+
 def score(driver: Driver | None, job: Job, folder: Path, repeats: int) -> dict[str, Any]:
     """A gain that is not stated counts as none."""
     if (source := measured(driver, job, [{}], 1, folder / "source")) is None:
@@ -64,9 +77,7 @@ def score(driver: Driver | None, job: Job, folder: Path, repeats: int) -> dict[s
     check = repeats and measured(driver, job, [{}, advice.settings], repeats, folder / slug(row["advised"]))
     if not check or not (found := report_on(check).configs[1].difference) or not found.slowdown_interval:
         return row
-    again = first_advised(check)
-    in_turn = again if again and again.settings == advice.settings else advice
-    first, stated = (100 * each.gain.share if each.gain else 0 for each in (advice, in_turn))
+    first, stated = 100 * advice.gain.share if advice.gain else 0, 100 * stated_in_turn(check, advice)
     (low, high), gained = found.slowdown_interval, -100 * found.slowdown
     return row | {
         "step ms": found.step_ms.base,

@@ -28,7 +28,7 @@ def become_rank(start: RankStart, born_with: dict[str, str]) -> NoReturn:
         os.environ.pop(name, None)
     os.environ.update({name: value for name, value in start.env.items() if born_with.get(name) != value})
     _reseed()
-    gc.callbacks.append(_thaw)
+    gc.callbacks.append(Thaw())
     _run(start)
 
 
@@ -39,10 +39,20 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _thaw(phase: str, info: dict[str, int]) -> None:
-    """A full collection must cost what it costs in a new process, where it also walks torch's objects."""
-    if phase == "start" and info["generation"] == 2:
-        gc.unfreeze()
+class Thaw:
+    """A full collection must cost what it costs in a new process, where it also walks torch's objects.
+
+    So the first one unfreezes what the fork server froze, unless the script has called `gc.freeze()` itself.
+    """
+
+    def __init__(self) -> None:
+        self._done = False
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and info["generation"] == 2 and not self._done:
+            self._done = True
+            if any(each is self for each in gc.get_objects()):  # which leaves out frozen objects
+                gc.unfreeze()
 
 
 def _run(start: RankStart) -> NoReturn:
