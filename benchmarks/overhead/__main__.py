@@ -118,7 +118,7 @@ def long(scratch: Path) -> dict[str, bool]:
 def sharded(scratch: Path) -> dict[str, bool]:
     """FSDP2's own work makes up the rest of the step. On a machine where that takes longer, the limit is still 2 ms."""
     with contending(["plain", "stallscope"], scratch, 30, 2, SHARDED_JOB) as jobs:
-        plain, added = added_ms(jobs, 1, 90)
+        plain, added = added_ms(jobs, 1, 40)
     cost = added["stallscope"]
     text = f"on an FSDP2 step of {plain:.0f} ms with 24 blocks it adds {cost:.2f} ms, {cost / plain:.2%} (target 2%)"
     return {text: cost < 0.02 * min(plain, 100)}

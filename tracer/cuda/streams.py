@@ -9,14 +9,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..probes.groups import Collective
-from ..probes.guard import Guard
+from ..probes.guard import Args, Guard, Kwargs
 from ..probes.waits import Wait, Waits
 from .api import Cuda
 from .device_timeline import DeviceTimeline
 
 _MOST_STEPS_UNSEEN = 4  # in a row, each of which left more collectives that nothing had waited for
-
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
 class StreamProbe:
@@ -34,6 +32,7 @@ class StreamProbe:
     def _patch(self) -> None:
         """Only a job with collectives on a side stream pays for these."""
         patch, cuda, self._patched = self._guard.patch, self._cuda, True
+        owner: Any
         for owner, name in cuda.event_record_calls:
             patch(owner, name, self._recording, lambda token, result: None)
         for owner, name in cuda.stream_wait_calls:

@@ -12,12 +12,10 @@ import torch
 from ..recording import stopping
 from ..recording.imports import after_import
 from ..recording.timeline import CHECKPOINT, LOSS
-from .guard import Guard
+from .guard import Args, Guard, Kwargs
 
 _DISTRIBUTED = "torch.distributed.checkpoint"
 _LONGEST_WRITE_S = 600
-
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
 class CheckpointProbe:

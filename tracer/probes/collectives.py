@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .groups import Collective
-from .guard import RAISED, Guard
+from .guard import RAISED, Args, Guard, Kwargs
 from .waits import Wait, Waits
 
 # Method -> kind, and which argument holds the rank's own part of the message. Names differ between torch versions.
@@ -44,8 +44,6 @@ _METHODS = {
     "recv": ("recv", 1),
 }
 _MESSAGES = ("send", "recv")
-
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
 class CollectiveProbe:

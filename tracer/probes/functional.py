@@ -6,13 +6,13 @@ The compiler traces with fake tensors and never meets these kernels, so no graph
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from .groups import Collective
-from .guard import RAISED, Guard
+from .guard import RAISED, Args, Guard, Kwargs
 from .waits import Wait, Waits
 
 NAMESPACE = "_c10d_functional"
@@ -37,7 +37,6 @@ OPERATORS = {
 _TORCHS_KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
 _MOST_PENDING = 4096  # results that nothing ever waits for
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it does
 
 
@@ -111,7 +110,7 @@ class FunctionalProbe:
 
 
 def _group(given: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(given) if isinstance(given, str) else given
+    return dist.distributed_c10d._resolve_process_group(cast(Any, given)) if isinstance(given, str) else given
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -102,7 +102,7 @@ class Groups:
         ranks, backends = list(range(group.size())), {}
         with suppress(KeyError, ValueError):  # a group that was built by hand is not registered
             ranks = dist.get_process_group_ranks(group)
-            backends = dist.BackendConfig(dist.get_backend_config(group)).get_device_backend_map()
+            backends = dict(each.split(":") for each in dist.get_backend_config(group).split(","))
         on_cpu, on_gpu = backends.get("cpu"), backends.get("cuda")
         description = group.group_desc  # the only name of a flattened dimension
         name = description.removeprefix("mesh_") if description.startswith("mesh_") else None

@@ -15,6 +15,8 @@ from stallscope.schema.facts import Site
 from ..recording.session import Session
 from ..recording.sites import user_frame
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 RAISED = object()  # given to `after` in place of the result of a call that raised
 
 

@@ -38,8 +38,8 @@ class UnsupportedProbe:
     def _watch(self, loaded: str) -> None:
         for name, module, kind in ENGINES:
             if module == loaded and (engine := getattr(sys.modules[module], kind, None)):
-                place = (engine, "__init__") if isinstance(engine, type) else (sys.modules[module], kind)
-                self.guard.patch(*place, partial(self._refuse, name), lambda token, result: None)
+                owner, called = (engine, "__init__") if isinstance(engine, type) else (sys.modules[module], kind)
+                self.guard.patch(owner, called, partial(self._refuse, name), lambda token, result: None)
 
     def _refuse(self, name: str, *call: Any) -> None:
         text = f"the script uses {name}, which stallscope does not support: only the step time is right"

@@ -7,7 +7,7 @@ from threading import get_ident
 
 import torch
 
-from stallscope.schema.spool import NO_PEER, collective_row
+from stallscope.schema.spool import NO_PEER
 
 from ..recording.counters import ThreadGroup
 from ..recording.session import Session
@@ -123,22 +123,24 @@ class Waits:
             if each.recorded:
                 continue
             each.recorded = True
-            row = {
-                "channel": channel(each.group, each.kind, each.size),
-                "phase": wait.resumed,
-                "seq": each.seq,
-                "payload_bytes": each.payload_bytes,
-                "start_ns": wait.start_ns,
-                "lead_ns": lead,
-                "exposed_ns": exposed,
-                "runq_ns": min(wait.runq_ns, exposed),
-                "cpu_ns": cpu,
-                "peer": each.peer,
-                "wire_bytes": each.wire_bytes,
-                "launch_time_ns": min(each.launched_ns, wait.start_ns),
-                "model_ns": wait.model_ns,
-            }
-            timeline.collectives.append(collective_row(row))
+            # In the order of COLLECTIVE_ROW. A sharded model's step has too many rows to make each from a dict.
+            timeline.collectives.append(
+                (
+                    channel(each.group, each.kind, each.size),
+                    wait.resumed,
+                    each.seq,
+                    each.payload_bytes,
+                    wait.start_ns,
+                    lead,
+                    exposed,
+                    min(wait.runq_ns, exposed),
+                    cpu,
+                    each.peer,
+                    each.wire_bytes,
+                    min(each.launched_ns, wait.start_ns),
+                    wait.model_ns,
+                )
+            )
             lead = exposed = cpu = 0
         self._ended_at = timeline.since
 

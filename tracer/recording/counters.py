@@ -32,6 +32,7 @@ class ThreadCounters:
     def __init__(self) -> None:
         self._schedstat = _open_schedstat(threading.get_native_id())
         self.has_run_queue = self._schedstat is not None
+        self._switches = self._runq_ns = 0
         self._last = self._read()
 
     def close_when_dropped(self) -> "ThreadCounters":
@@ -42,8 +43,10 @@ class ThreadCounters:
 
     def _read(self) -> tuple[int, int, int, int, int, int]:
         usage = resource.getrusage(_RUSAGE)
-        runq = 0 if self._schedstat is None else _schedstat(self._schedstat)[1]
-        return time.thread_time_ns(), runq, usage[9], usage[10], usage[7], usage[14]
+        # Only a thread that has left its core can have waited for one. Some kernels count no switches.
+        if self._schedstat is not None and (not (switches := usage[14] + usage[15]) or switches != self._switches):
+            self._switches, self._runq_ns = switches, _schedstat(self._schedstat)[1]
+        return time.thread_time_ns(), self._runq_ns, usage[9], usage[10], usage[7], usage[14]
 
     def advance(self, elapsed_ns: int) -> tuple[int, int, int, int, int]:
         """Since the last call, `elapsed_ns` ago: run-queue and blocked time, bytes read and written, major faults."""

@@ -14,13 +14,12 @@ from stallscope.schema.spool import COLLECTIVE_ROW, PASS_IN_COLLECTIVE_ROW, coll
 from stallscope.schema.tables import PASS_KINDS
 
 from ...recording.timeline import BACKWARD, HOST, LOSS, SAMPLES
-from ..guard import Guard, call_site
+from ..guard import Args, Guard, Kwargs, call_site
 from ..tensors import leading_size, tensors_in
 from .style import Probes, Style
 
 _EMPTY_ROW = dict.fromkeys(COLLECTIVE_ROW, 0)
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 _Pass = tuple[str, int, int, int]  # its kind, stage, micro-batch and start
 
 
@@ -68,7 +67,7 @@ class Pipeline(Style):
 
     def _describe(self, schedule: Any) -> None:
         stages = schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
-        group = stages[0].group or dist.group.WORLD
+        group: Any = stages[0].group or dist.group.WORLD
         self.declare("pipeline")
         self.waits.groups.assign(group, "pipeline")
         self.session.record["pipeline"] = parallel.Pipeline(
