@@ -52,6 +52,9 @@ def _all_gathers(evidence: TimedEvidence, label: str, group: GroupTraffic) -> Fi
     advice += ", or shard within each node and replicate across them (HSDP)" * (1 < (group.nodes or 0) < group.ranks)
     again = any(model.get("reshard_after_forward") for model in models)
     summary += " Parameters are freed after the forward pass, and gathered again for the backward pass." * again
+    if again:
+        keep = "If the whole model fits in each rank's memory, keep the parameters: that halves the all-gathers."
+        advice = f"{keep} {advice}"
     facts = {"group": label, "all_gathers_per_step": gathers.count, "bus_bits_per_s": gathers.bus_bits_per_s}
     settings: Settings = {"fsdp.reshard_after_forward": False} if again else {}
     return finding("exposed_all_gathers", summary, f"{advice}.", settings, **facts)
