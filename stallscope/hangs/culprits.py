@@ -98,7 +98,8 @@ def _is_met(snapshot: Snapshot, snapshots: Snapshots) -> bool:
     """Whether each of a rank's sends has its receive posted, and each receive its send."""
     operations = front(snapshot)
     return bool(operations) and all(
-        own.peer in snapshots
+        own.peer is not None
+        and own.peer in snapshots
         and any(each.peer == snapshot.rank and each.kind != own.kind for each in front(snapshots[own.peer]))
         for own in operations
     )

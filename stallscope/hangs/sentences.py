@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePath
 
 from stallscope.schema.hangs import HangKind, Snapshot, Thread, Worker
-from stallscope.schema.lines import Place
 from stallscope.units import format_ranks
 
 from .culprits import Fault
@@ -211,5 +210,5 @@ def _awaited_worker(snapshot: Snapshot) -> Worker | None:
 
 
 def _at(thread: Thread | None) -> str:
-    place: Place | None = thread and (thread.where or (thread.frames[-1] if thread.frames else None))
+    place = thread.where or thread.frames[-1] if thread and thread.frames else None
     return f" at {PurePath(place.file).name}:{place.line}" if place else ""
