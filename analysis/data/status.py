@@ -1,16 +1,19 @@
 """How a traced job stands. No process sees the end of all its ranks, so that is read from their records."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from stallscope.hangs.diagnosis import failure_of
 from stallscope.schema.facts import RankError
 from stallscope.schema.records import PEER_GONE, Failure, RankRecord
+from stallscope.store.files import read_json
 from stallscope.store.hangs import read_hangs
 from stallscope.store.layout import TrialFolder
 from stallscope.store.liveness import is_running
 
 from ..wording import ranks_text
+from .records import checked
 
 Status = Literal["ok", "running", "failed"]
 
@@ -23,11 +26,20 @@ class Outcome(NamedTuple):
 def outcome_of(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
     """A job that ends while it hangs has failed by that, whatever ended it."""
     outcome = _by_records(trial, records)
+    if outcome.status == "failed":  # a rank may have ended well between the reading of its record and now
+        outcome = _by_records(trial, [_current(trial, record) for record in records])
     for hang in read_hangs(trial)[-1:] if outcome.status == "failed" else ():
         if not hang.recovered:
             hosts = (record.get("host") for record in records if record["rank"] in hang.ranks)
             return Outcome("failed", failure_of(hang, next(hosts, None)))
     return outcome
+
+
+def _current(trial: TrialFolder, record: RankRecord) -> RankRecord:
+    if record.get("state") == "running":
+        with suppress(OSError, ValueError, RecursionError):
+            return {**checked(read_json(trial.rank_record(record["rank"])), RankRecord)[0], "rank": record["rank"]}
+    return record
 
 
 def _by_records(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:

@@ -19,6 +19,7 @@ from stallscope.errors import InputError
 from stallscope.schema.records import RankRecord, RunRecord, TrialRecord
 from stallscope.store.files import read_json, write_json
 from stallscope.store.layout import RunFolder, TrialFolder
+from stallscope.store.liveness import process_identity
 
 from .. import place
 from ..recording import identity
@@ -130,7 +131,7 @@ class Claim:
         return {}
 
     def _take_place(self, number: int, record: Any = None) -> bool:
-        own = record or identity.new_record(os.getpid())
+        own = record or {**identity.new_record(os.getpid()), "supervisor": process_identity(os.getpid())}
         return _create(self._trial(number).rank_record(self.place.rank), own)
 
     def _check_job(self, stored: dict[str, Any], newest: int | None, *, of_a_rank: bool) -> None:

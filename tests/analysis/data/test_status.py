@@ -53,3 +53,9 @@ def test_status_and_blame_whatever_the_readers_clock_says(tmp_path, monkeypatch,
     monkeypatch.setattr("stallscope.store.liveness.time.time", lambda: now + readers_clock_s)
     status, failure = outcome_of(trial, records)
     assert (status, *(failure[key] for key in ("kind", "rank", "host") if failure)) == expected
+
+
+def test_a_job_that_ends_well_while_it_is_read_was_not_killed(tmp_path):
+    trial = TrialFolder(tmp_path)
+    write_json(trial.rank_record(0), {"rank": 0, **FINISHED})
+    assert outcome_of(trial, [{"rank": 0, **PID_REUSED}]).status == "ok"
