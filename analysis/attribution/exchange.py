@@ -16,7 +16,7 @@ def trains_apart(trial: StoredTrial, budget: Budget) -> bool:
     blind = trial.run["source"] == "import" or any(each.get("unsupported") for each in records)
     if len(budget.grid.ranks) < 2 or blind or "comm" not in budget.recorded:
         return False
-    if np.isin(rows.kinds, _TRAINING)[rows.kind].any():
+    if (np.isin(rows.kinds, _TRAINING)[rows.kind] & (rows.payload_bytes > 0)).any():
         return False
     sent = rows.payload_bytes * ~np.isin(rows.kinds, _NEVER_TRAINING)[rows.kind]
     most = budget.grid.total(rows.rank.astype(np.int64) * len(budget.grid.steps) + rows.step, sent).max()

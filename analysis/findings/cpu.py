@@ -74,7 +74,7 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         threads = max(1, int(cores.usable // cores.ranks))
         advice = f"Let each rank compute with {wording.counted(threads, 'thread')}, so that all fit on the cores."
         return finding("too_many_threads", summary, advice, {"cpu.threads": threads}, **facts)
-    pools = next((each["pools"] for each in evidence.observed.values() if "pools" in each), None)
+    pools = next((each["pools"] for each in evidence.observed.values() if each.get("pools")), None)
     if pools and cores.threads < pools["threads"] and cores.ranks * pools["threads"] > cores.usable:
         summary = f"{wording.counted(cores.ranks, 'rank')} with {pools['threads']} threads of {pool_names(pools)} each"
         limit = max(1, int(cores.usable // cores.ranks))

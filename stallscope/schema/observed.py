@@ -56,7 +56,7 @@ class SetupThreads(TypedDict):
 class WorkerFacts(TypedDict, total=False):
     """Of a DataLoader's first worker."""
 
-    pools: ThreadPools
+    pools: ThreadPools | None
     tensors_per_batch: int
     collate_site: SourceSite  # where a `collate_fn` of the user's returns the batch
 
@@ -66,7 +66,7 @@ class Observed(TypedDict, total=False):
     env_sites: dict[str, SourceSite]  # the lines that set variables of `env`
     recompiles: Recompiles
     setup_threads: SetupThreads
-    pools: ThreadPools  # of the rank itself
+    pools: ThreadPools | None  # of the rank itself
     workers: dict[str, WorkerFacts]  # by the index into `loaders`
     trained_bytes: int  # of the parameters that the optimizers hold
     unused_bytes: int  # of the parameters that DDP's `find_unused_parameters` has found

@@ -26,9 +26,14 @@ class PoolWatch:
         self._own_ns, self._others_ns = thread_time_ns(), _pool_cpu_ns()
 
     def at_work(self) -> ThreadPools | None:
-        """The pools, if they have done a fair part of the work since this object was made."""
-        spent = [now - self._others_ns.get(thread, 0) for thread, now in _pool_cpu_ns().items()]
-        if sum(spent) < max(_LEAST_CPU_NS, _AT_WORK * (thread_time_ns() - self._own_ns)):
+        """The pools, if they have done a fair part of the work since the last look.
+
+        An idle pool also spins for a moment after it starts, so a later look overrules an earlier one.
+        """
+        own_before, others_before = self._own_ns, self._others_ns
+        self._own_ns, self._others_ns = thread_time_ns(), _pool_cpu_ns()
+        spent = [now - others_before.get(thread, 0) for thread, now in self._others_ns.items()]
+        if sum(spent) < max(_LEAST_CPU_NS, _AT_WORK * (self._own_ns - own_before)):
             return None
         return ThreadPools(threads=1 + sum(each >= _ALIKE * max(spent) for each in spent), libraries=_pool_sizes())
 

@@ -56,8 +56,7 @@ class ThreadsProbe:
         watch = PoolWatch()
 
         def look() -> None:
-            if pools := watch.at_work():
-                self._observed["pools"] = pools
+            self._observed["pools"] = watch.at_work()
 
         for count in _POOL_LOOKS:
             self._session.after_steps(count, self.guard.protect(look))

@@ -92,7 +92,7 @@ class _Stamper:
             made_by = fetch_columns(self._worker, first, start - woken_late, span - runq - blocked, stall)
             made_by["upkeep_cpu_ns"] = max(0, self._accounted_ns - before - own_cpu - helpers_cpu)
             return Stamped(
-                batch, made_by, None if self._worker or self._made > _POOL_LOOKS[-1] else self._look(fetcher, batch)
+                batch, made_by, None if self._worker or self._made >= _POOL_LOOKS[-1] else self._look(fetcher, batch)
             )
 
         return stamped_fetch
@@ -104,8 +104,8 @@ class _Stamper:
             if self._pools is None:
                 self._pools = PoolWatch()
                 return _describe(batch, fetcher.collate_fn)
-            if self._made in _POOL_LOOKS and (pools := self._pools.at_work()):
-                return {"pools": pools}
+            if self._made in _POOL_LOOKS:
+                return {"pools": self._pools.at_work()}
         return None
 
 

@@ -55,7 +55,7 @@ def test_the_search_for_unused_parameters_is_needless_only_where_it_finds_none(t
 
 def test_only_a_pool_that_works_is_noted(together, apart):
     assert together.observed["workers"]["0"]["pools"] == {"threads": 2, "libraries": {"OpenBLAS": 2}}
-    assert "pools" not in apart.observed["workers"]["0"] and "pools" not in together.observed
+    assert apart.observed["workers"]["0"]["pools"] is None and together.observed["pools"] is None
 
 
 def test_a_batchs_tensors_are_counted_without_views(together):

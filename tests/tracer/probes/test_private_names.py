@@ -154,7 +154,7 @@ def test_dynamo_asks_why_it_recompiles_and_whether_it_may_through_these(monkeypa
         original = getattr(convert_frame, name)
 
         def followed(*args):
-            seen[name] = args, original(*args)
+            seen[name] = hasattr(args[1], "f_code") and args[1].f_code.co_name, original(*args)
             return seen[name][1]
 
         monkeypatch.setattr(convert_frame, name, followed)
@@ -164,7 +164,7 @@ def test_dynamo_asks_why_it_recompiles_and_whether_it_may_through_these(monkeypa
     doubled = torch.compile(lambda value: value * 2, backend="eager", dynamic=False)
     for size in (2, 3):
         doubled(torch.ones(size))
-    args, reasons = seen["get_and_maybe_log_recompilation_reasons"]
-    assert args[1].f_code.co_name == "<lambda>" and plain_guard(reasons[0]).startswith("tensor ")
+    function, reasons = seen["get_and_maybe_log_recompilation_reasons"]
+    assert function == "<lambda>" and plain_guard(reasons[0]).startswith("tensor ")
     assert seen["exceeds_recompile_limit"][1][0] is False
     assert torch.autograd._profiler_enabled() is False

@@ -17,6 +17,7 @@ apart = "apart" in sys.argv
 dist.init_process_group("gloo")
 torch.autograd.set_detect_anomaly(not apart)  # anomaly
 matrix = np.random.rand(400, 400)
+threadpool_limits(2, "blas")
 
 
 def spin(ms):
@@ -61,9 +62,7 @@ if apart:
     net.spare = nn.Parameter(torch.zeros(3))
 model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-loader = torch.utils.data.DataLoader(
-    Data(), num_workers=1, collate_fn=collate, worker_init_fn=lambda worker: threadpool_limits(2, "blas")
-)
+loader = torch.utils.data.DataLoader(Data(), num_workers=1, collate_fn=collate)
 for step, (inputs, _, _) in enumerate(loader):
     loss = Slow.apply((net if apart and step > 1 else model)(inputs)).sum()
     loss.backward()
