@@ -21,6 +21,7 @@ from .series import Series, evenly
 _MOST_CELLS = 2**17  # ranks x steps, that a breakdown is made from
 _FEWEST_STEPS, _MOST_STEPS = 20, 4_000
 _MOST_PIECES = 8
+_PASSES = ("forward", "backward")
 _NEARLY_ALL = 0.9
 
 
@@ -120,6 +121,7 @@ def series_of(budget: Budget) -> Series:
         budget.lengths,
         np.nan_to_num(budget.per_step.T.astype(np.float32, order="C"), copy=False),
         nothing if blocked is None or "compute" not in own else awaited(own["compute"]) - awaited(blocked),
+        np.stack([awaited(budget.recorded[name]) if name in budget.recorded else nothing for name in _PASSES]),
         own["checkpoint"].max(axis=0) if "checkpoint" in own else nothing,
     )
 

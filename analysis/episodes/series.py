@@ -22,6 +22,7 @@ class Series:
     lengths: np.ndarray
     causes: np.ndarray  # cause x step, in the order of CAUSES; 0 where it was not measured
     on_core: np.ndarray  # of the model's time: work on the host's cores, whose speed depends on their neighbours
+    passes: np.ndarray  # 2 x step: forward and backward, on the same rank as `on_core`
     checkpoints: np.ndarray  # of `disk_io`
 
     @staticmethod
@@ -65,6 +66,6 @@ def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return edges[::2], edges[1::2]
 
 
-def evenly(positions: np.ndarray, most: int) -> np.ndarray:
+def evenly(values: np.ndarray, most: int) -> np.ndarray:
     """At most that many of them, evenly spaced."""
-    return positions[np.linspace(0, len(positions) - 1, min(most, len(positions))).astype(int)]
+    return values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)]

@@ -9,7 +9,8 @@ from stallscope.schema import CAUSES
 from stallscope.schema.causes import CAUSE_OF_PART, INPUT_PARTS
 
 from .levels import FEWEST_STEPS, Levels
-from .series import CHANNELS, Series, Stretch, evenly, spread
+from .series import CHANNELS, Series, Stretch, evenly
+from .shared_cores import discount, due_to_machine_ms
 from .stalls import FEWEST_RECURRING, Stalls, period_of
 
 MOST_EPISODES = 20
@@ -25,10 +26,6 @@ _COSTLY_MS, _ORDINARY_COSTLY_MS = 1_000, 5_000
 _JOB_SHARE, _ORDINARY_JOB_SHARE = 0.03, 0.1
 _ORDINARY = ("cpu_contention", None)
 _SHORTEST_STALL_MS, _SHORTEST_STALL_STEPS = 1_000, 3
-
-# Work takes up to twice as long while a neighbour shares its physical core, and no counter of the job shows that.
-_SHARED_SLOWDOWN = 1.0
-_SHARED_SCATTER = 0.02  # of the model's time on a core, from step to step. Above it the cores are taken to be shared
 _CPU_BOUND_SHARE = 0.25
 
 
@@ -141,32 +138,19 @@ def _measured(
     normal = normal[-_MOST_COMPARED:]
     before = series.causes[:, normal].mean(axis=1, dtype=float)
     by_cause = series.causes[:, slow].mean(axis=1, dtype=float) - before
-    normal_ms, on_core = float(before.sum()), series.on_core[normal]
+    normal_ms, on_core_ms = float(before.sum()), float(series.on_core[normal].mean())
     for other in kept:  # another slowdown at the same time keeps its own cost
         if _overlap(stretch, other.stretch) and other.cause != stretch.cause:
             by_cause[CAUSES.index(other.cause)] = 0
         elif other.cause == stretch.cause and stretch.shape in ("stall", "recurring"):
             by_cause[CAUSES.index(other.cause)] = stretch.extra_ms
 
-    slower_ms = float(series.on_core[slow].mean() - on_core.mean())
+    machine_ms = due_to_machine_ms(series, slow, normal)
+    discount(by_cause, machine_ms)
     stretched_ms = 0.0
-    if (_scatters(on_core) or _scatters(series.on_core[slow])) and slower_ms <= _SHARED_SLOWDOWN * on_core.mean():
-        _discount(by_cause, slower_ms)
-        if on_core.mean() > _CPU_BOUND_SHARE * normal_ms:  # then the rest of the loop was slowed as much
-            stretched_ms = max(slower_ms, 0) / on_core.mean() * (normal_ms - on_core.mean())
+    if on_core_ms > _CPU_BOUND_SHARE * normal_ms:  # then the rest of the loop was slowed as much
+        stretched_ms = max(machine_ms, 0) / on_core_ms * (normal_ms - on_core_ms)
     extra_ms = float(by_cause.sum())
     if extra_ms - stretched_ms < max(LEAST_SHARE * normal_ms, stretch.extra_ms) / 2:
         return None
     return Slowdown(replace(stretch, normal=normal), extra_ms, by_cause, normal_ms)
-
-
-def _scatters(ms: np.ndarray) -> bool:
-    return len(ms) > 2 and spread(np.diff(ms[-_MOST_COMPARED:])) / np.sqrt(2) > _SHARED_SCATTER * ms.mean()
-
-
-def _discount(by_cause: np.ndarray, slower_ms: float) -> None:
-    """Takes the change in the model's time on a core out of `compute`, and the rest of it out of `straggler`."""
-    compute, straggler = CAUSES.index("compute"), CAUSES.index("straggler")
-    by_cause[compute] -= slower_ms
-    by_cause[straggler] += min(by_cause[compute], 0)
-    by_cause[compute] = max(by_cause[compute], 0)

@@ -7,6 +7,7 @@ from stallscope.schema.episodes import Episode
 from stallscope.schema.report import ConfigReport, Report
 
 from .. import wording
+from ..episodes.levels import FEWEST_STEPS
 from .blocks import Block, Card, Cell, Table, Text
 
 _MOST_BRIEF, _MOST = 5, 60
@@ -17,7 +18,8 @@ _ONGOING_SHARE = 0.1  # of the step, that an episode which is not over adds
 
 def name(episode: Episode) -> str:
     """Such as `drift in host (rank 0)`."""
-    kind = "hang" if episode.hang else episode.kind
+    kind = "periodic stall" if episode.kind == "periodic" else episode.kind
+    kind = "hang" if episode.hang else "stall" if episode.last_step - episode.first_step + 1 < FEWEST_STEPS else kind
     culprit = f"rank {episode.rank}" if episode.rank is not None else episode.host
     return f"{kind} in {episode.cause}" + (f" ({culprit})" if culprit else "")
 
@@ -38,6 +40,7 @@ def cards(report: Report, config: ConfigReport) -> list[Block]:
         return trials[episode.trial].status == "running" and episode.ongoing and slows
 
     shown = [each for each in _by_cost(config.episodes) if each.lost_ms >= _COSTLY_SHARE * whole_ms or is_urgent(each)]
+    shown = [each for each in shown if not each.hang]  # a hang has a card of its own
     if report.source == "sweep":  # each repeat has the same episodes
         shown = list({name(each): each for each in reversed(shown)}.values())[::-1]
     found: list[Block] = []

@@ -33,7 +33,8 @@ def score(case: Case, run: Path) -> dict[str, Any]:
             for alert in update.alerts
             if alert.episode and alert.kind == "episode"
         ]
-    row = {"case": case.name, "minutes": replay.lasts_s / 60, "fault": bool(case.fault), "right": False}
+    row = {"case": case.name, "minutes": replay.lasts_s / 60, "fault": bool(case.fault)}
+    row |= {"right": False} if case.fault else {}
     start_s = replay.start_s(case.start) if case.fault else float("inf")
     if first := next((each for each in alerts if each[0] > start_s), None):
         alerts.remove(first)
@@ -52,7 +53,7 @@ def targets(rows: Sequence[dict[str, Any]]) -> Iterator[tuple[str, bool]]:
     print(table.drop(columns="fault").to_string(index=False, na_rep="", float_format="%.1f"), end="\n\n")
     if len(faulty := table[table["fault"]]):
         text = f"found in time with start, cause and rank: {faulty['right'].sum()} of {len(faulty)} (target 95%)"
-        yield text, faulty["right"].mean() >= FOUND_SHARE
+        yield text, faulty["right"].astype(bool).mean() >= FOUND_SHARE
     if len(healthy := table[~table["fault"]]):
         count = healthy["other alerts"].sum()
         text = f"alerts in {healthy['minutes'].sum():.0f} minutes of healthy jobs: {count}"

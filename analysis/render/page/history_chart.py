@@ -45,7 +45,7 @@ def _chart(config: ConfigReport, trials: Sequence[TrialReport], histories: Seque
         for trial, each in zip(trials, histories, strict=True)
         for first, stop in zip(each.edges[:-1], each.edges[1:], strict=True)
     ]
-    top = float(min(longest.max(), 4 * np.quantile(means, 0.98))) * 1.05  # one hang must not flatten all the rest
+    top = float(min(longest.max(), 2 * np.quantile(means, 0.98))) * 1.05  # one hang must not flatten all the rest
     drawn = causes.clip(0) * np.minimum(1, top / np.maximum(causes.clip(0).sum(axis=1), 1e-9))[:, None]
     traces: list[Figure] = [
         {

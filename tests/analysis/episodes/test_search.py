@@ -23,7 +23,8 @@ def series(count, seed=0, correlation=0.9, on_core=False, checkpoints=False, **a
     ms |= {cause: ms[cause] + more(steps) for cause, more in added.items()}
     causes = np.array(list(ms.values()), np.float32)
     model = ms["compute"] + ms["straggler"]
-    return Series(steps, causes.sum(axis=0, dtype=float), causes, model * on_core, ms["disk_io"] * checkpoints)
+    passes = np.stack([ms["compute"] / 3, model - ms["compute"] / 3])  # a straggler is slow in backward
+    return Series(steps, causes.sum(axis=0, dtype=float), causes, model * on_core, passes, ms["disk_io"] * checkpoints)
 
 
 def found(made_up, workers=0):
@@ -130,5 +131,6 @@ def test_a_checkpoint_is_an_episode_only_where_checkpoints_cost_much():
 def test_shared_cores_may_halve_the_models_speed_without_an_episode():
     assert found(series(1000, on_core=True, compute=during(300, 600, 50))) == []
     assert found(series(1000, on_core=True, compute=during(300, 600, 150))) == [("shift", "compute", 300, 599)]
+    assert found(series(1000, on_core=True, straggler=during(300, 600, 30))) == [("shift", "straggler", 300, 599)]
     faster_meanwhile = series(1000, on_core=True, compute=during(500, 1000, -30), host=during(600, 1000, 10))
     assert found(faster_meanwhile) == [("shift", "host", about(600), 999)]
