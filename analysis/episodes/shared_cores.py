@@ -14,6 +14,7 @@ _SCATTER = 0.02  # of the model's time on a core, from step to step. Above it th
 _MOST_SLOWDOWN = 1.0
 _UNLIKE = 0.5  # of the change in one pass, by which a neighbour may change the other more
 _SLACK = 0.1  # of the model's time
+_LEAST_PASS = 0.2  # of the model's time, for a pass to show the speed of the cores
 _MOST_STEPS = 20_000
 
 
@@ -24,7 +25,7 @@ def due_to_machine_ms(series: Series, slow: np.ndarray, normal: np.ndarray) -> f
     if not (_scatters(before) or _scatters(after)) or slower_ms > _MOST_SLOWDOWN * whole_ms:
         return 0.0
     usual, now = series.passes[:, normal].mean(axis=1), series.passes[:, slow].mean(axis=1)
-    if not (usual > 0).all():
+    if usual.min() <= _LEAST_PASS * whole_ms:
         return slower_ms
     both = float((now / usual).min()) - 1
     return slower_ms if slower_ms <= whole_ms * (both + _UNLIKE * abs(both) + _SLACK) else whole_ms * both

@@ -90,7 +90,7 @@ def _candidates(series: Series, workers: int, stalled: np.ndarray) -> Iterator[S
                 yield each
         stalled |= stalls.levelled != ms
         for each in _with_period(series, list(Levels(stalls.levelled, least_ms).slow_stretches(cause))):
-            if each.lost_ms >= share * job_ms or matters_in_any_job(series, each):
+            if each.lost_ms >= max(share * job_ms, _COSTLY_MS * (cause in _ORDINARY)) or matters_in_any_job(series, each):
                 yield each
 
 
