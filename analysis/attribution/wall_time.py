@@ -115,7 +115,7 @@ def _in_steps(budget: Budget, span_s: float, hangs: list[Hang]) -> dict[str, flo
     steps /= 1000
     parts = {str(name): float(seconds) for name, seconds in steps.sum().items()} | {"hung": 0.0}
     for hang in hangs:
-        if hang.recovered and hang.step in steps.index:
+        if hang.recovered and hang.step is not None and hang.step in steps.index:
             # Ranks end a step at different times, so the wait may be in the next one on the others.
             near = steps.loc[hang.step : hang.step + 1].sum()
             hung_s = min(hang.duration_s or 0, float(near.max()))

@@ -17,9 +17,19 @@ def with_hangs(episodes: Sequence[Episode], hangs: Sequence[Hang], trial_id: str
         step, lost_ms = hang.step or 0, 1000 * (hang.duration_s or 0)
         stall = next((each for each in found if is_stall_of(each, hang)), None)
         found = [each for each in found if each is not stall]
-        steps = {"first_step": step, "last_step": step, "lost_ms": lost_ms, "extra_ms": lost_ms, "normal_ms": step_ms}
         stall = stall or Episode(
-            kind="shift", cause="unexplained", rank=None, where=None, summary="", trial=trial_id, ongoing=False, **steps
+            kind="shift",
+            cause="unexplained",
+            rank=None,
+            where=None,
+            summary="",
+            trial=trial_id,
+            ongoing=False,
+            first_step=step,
+            last_step=step,
+            lost_ms=lost_ms,
+            extra_ms=lost_ms,
+            normal_ms=step_ms,
         )
         rank = hang.ranks[0] if len(hang.ranks) == 1 else None
         summary = f"The job hung for {wording.duration(stall.lost_ms)} in step {stall.first_step}, and recovered."

@@ -18,7 +18,7 @@ class Noise:
     def __init__(self, sums: np.ndarray) -> None:
         """`sums` are the series' cumulative sums, beginning with 0."""
         self._sums, count = sums, len(sums) - 1
-        self._widths = 2 ** np.arange((count // _FEWEST_WINDOWS).bit_length())
+        self._widths = [2**power for power in range((count // _FEWEST_WINDOWS).bit_length())]
         middles = (
             np.arange(width, count - width + 1, max(1, width // 4, count // _MOST_WINDOWS)) for width in self._widths
         )

@@ -90,7 +90,8 @@ def _candidates(series: Series, workers: int, stalled: np.ndarray) -> Iterator[S
                 yield each
         stalled |= stalls.levelled != ms
         for each in _with_period(series, list(Levels(stalls.levelled, least_ms).slow_stretches(cause))):
-            if each.lost_ms >= max(share * job_ms, _COSTLY_MS * (cause in _ORDINARY)) or matters_in_any_job(series, each):
+            costly = each.lost_ms >= max(share * job_ms, _COSTLY_MS * (cause in _ORDINARY))
+            if costly or matters_in_any_job(series, each):
                 yield each
 
 

@@ -53,7 +53,7 @@ def findings_of(evidence: Evidence) -> list[Finding]:
     found = [finding for rule in _UNTIMED_RULES for finding in rule(evidence)]
     if timed := evidence.timed():
         found += [finding for rule in _TIMED_RULES for finding in rule(timed)]
-    return by_weight(without_explained(found), timed and timed.budget.step_ms)
+    return by_weight(without_explained(found), timed.budget.step_ms if timed else None)
 
 
 def by_weight(findings: list[Finding], step_ms: float | None = None) -> list[Finding]:

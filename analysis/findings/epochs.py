@@ -74,7 +74,7 @@ def _reason(budget: Budget, part: str, firsts: np.ndarray) -> tuple[str, str]:
             "Draw the order in one vectorised call, or keep it between epochs.",
         )
     batches = budget.batches
-    spans = sum(batches[column] for column in FETCH_COLUMNS.values()) / NS_PER_MS
+    spans = np.sum([batches[column] for column in FETCH_COLUMNS.values()], axis=0) / NS_PER_MS
     first_ms, other_ms = float(np.median(spans[firsts])), float(spans[~batches["first"]].mean())
     if first_ms >= _SLOW_FIRST_BATCH * other_ms:
         return (

@@ -1,6 +1,7 @@
 """Findings about ranks whose compute keeps the others waiting."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def _uneven_work(evidence: TimedEvidence, late: Lateness) -> Finding:
         return finding("uneven_work", summary, advice, compute_spread_ms=spread, inputs_explain=False)
     ratio = float(sizes.max(axis=0).mean() / sizes.mean())
     summary += f", because their inputs do: a step's largest is {ratio - 1:.0%} above its mean."
-    facts = {"compute_spread_ms": spread, "inputs_explain": True, "largest_to_mean_input": ratio}
+    facts: dict[str, Any] = {"compute_spread_ms": spread, "inputs_explain": True, "largest_to_mean_input": ratio}
     shapes = [shape for each in evidence.trial.ranks.values() for shape in each.get("input_shapes", {}).values()]
     advice = "Give each rank the same amount: group samples by length, or pack sequences."
     if shapes:

@@ -122,7 +122,7 @@ class _Sweep:
             if key == "args":
                 self.values[key] = [parse(word) for word in _words(node)]
             elif key == "command":
-                self.values[key] = _command([parse(word) for word in _words(node)])
+                self.values[key] = _command([str(parse(word)) for word in _words(node)])
             elif key in ("data", "writable"):
                 self.values[key] = [parse(_text(item)) for item in _listed(node)]
             else:
@@ -201,7 +201,7 @@ class _Sweep:
             if data and not any(word.partition("=")[0] == "--data" for word in args):
                 args = [*args, "--data", data[0]]
         if "command" in values:
-            script, *args = *values["command"], *args
+            script, args = values["command"][0], [*values["command"][1:], *args]
         return make_plan(
             script,
             self._configs(overrides),

@@ -35,7 +35,7 @@ def prepare(paths: Iterable[str | Path], state: str | None) -> float | None:
 
     The share is None where there is no data. With no state it is also None for a large data set, which is not listed.
     """
-    roots = tuple(map(os.fspath, paths))
+    roots = tuple(map(str, paths))
     if roots not in _large and len(files := _listed(roots, _MEASURED_FILES + 1)) > _MEASURED_FILES:
         _large[roots] = []
     if roots in _large:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from stallscope.host.machine import read_text
 from stallscope.schema.records import RankRecord
 
 from .layout import TrialFolder, log_suffix
@@ -60,12 +59,15 @@ def _storage_time(folder: Path) -> float:
 def _process_table() -> str:
     """The boot and the PID namespace, within which a process id has a meaning."""
     with suppress(OSError):
-        return f"{read_text('/proc/sys/kernel/random/boot_id').strip()}:{os.stat('/proc/self/ns/pid').st_ino}"
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}:{os.stat('/proc/self/ns/pid').st_ino}"
     return f"unknown:{os.getpid()}"
 
 
 def _stat(pid: int) -> list[str]:
-    return read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(") ")[2].split()
+    return []
 
 
 def _start_time(pid: int) -> str:

@@ -4,6 +4,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from stallscope.schema.observed import FailedGuard, Recompiles
@@ -24,9 +25,8 @@ class RecompileLog:
     def install(self) -> None:
         """Call it once `torch._dynamo.convert_frame` is imported."""
         compiler = sys.modules["torch._dynamo.convert_frame"]
-        observers = {"get_and_maybe_log_recompilation_reasons": self._failed, "exceeds_recompile_limit": self._checked}
-        for name, action in observers.items():
-            setattr(compiler, name, self._followed(getattr(compiler, name), action))
+        self._follow(compiler, "get_and_maybe_log_recompilation_reasons", self._failed)
+        self._follow(compiler, "exceeds_recompile_limit", self._checked)
 
     def add_time(self, span_ns: int) -> None:
         """Of compiling in the measured step that is about to be stored."""
@@ -39,7 +39,9 @@ class RecompileLog:
     def _entry(self) -> Recompiles:
         return self._session.record.setdefault("observed", {}).setdefault("recompiles", {})
 
-    def _followed(self, original: Callable[..., Any], action: Callable[[Any, Any], None]) -> Callable[..., Any]:
+    def _follow(self, compiler: ModuleType, name: str, action: Callable[[Any, Any], None]) -> None:
+        original = getattr(compiler, name)
+
         @functools.wraps(original)
         def followed(*args: Any, **kwargs: Any) -> Any:  # the guard's own wrappers do nothing while torch compiles
             result = original(*args, **kwargs)
@@ -50,7 +52,7 @@ class RecompileLog:
                 self.guard.fail(error)
             return result
 
-        return followed
+        setattr(compiler, name, followed)
 
     def _failed(self, args: tuple[Any, ...], reasons: list[str]) -> None:
         guard = plain_guard(reasons[0]) if reasons else "unknown"

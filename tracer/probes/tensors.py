@@ -28,7 +28,9 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
 
 def count_storages(batch: Any) -> int:
     """How many separate blocks of memory a batch's tensors lie in. A worker shares each through a file of its own."""
-    storages, seen, pending = set(), set(), [batch]
+    storages: set[int] = set()
+    seen: set[int] = set()
+    pending = [batch]
     while pending and len(seen) < _MOST_COUNTED:
         if id(item := pending.pop()) in seen:
             continue

@@ -61,8 +61,10 @@ class Streamer:
 
     def continue_in(self, trial: TrialFolder) -> None:
         """Write the rest into another copy of the trial."""
-        for stream in [*self.ranks.values(), *filter(None, [self._node])]:
+        for stream in self.ranks.values():
             stream.continue_in(trial)
+        if self._node:
+            self._node.continue_in(trial)
 
     def finish_samples(self, trial: TrialFolder, sampler: "NodeSampler") -> None:
         if self._node is None:

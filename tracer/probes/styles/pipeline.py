@@ -86,7 +86,7 @@ class Pipeline(Style):
             return None
         if kind == "backward" and not (args[3] if len(args) > 3 else kwargs.get("full_backward", True)):
             kind = "backward_input"
-        microbatch = args[1] if len(args) > 1 else kwargs.get("fwd_chunk_id", kwargs.get("bwd_chunk_id"))
+        microbatch = args[1] if len(args) > 1 else kwargs["fwd_chunk_id" if kind == "forward" else "bwd_chunk_id"]
         timeline.switch(timeline.phase)  # within one phase, so that a GPU's timeline has an event here too
         if kind != "forward":  # a split backward pass does much of its work outside autograd's own calls
             timeline.phase = BACKWARD

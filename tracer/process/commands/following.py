@@ -19,7 +19,7 @@ NO_RANK = (
 
 
 def with_hook(env: Mapping[str, str], **how: Any) -> dict[str, str]:
-    """`how` is for `commands.__main__`: the `options` of `trace`, or the file with a `trial`'s spec."""
+    """`how` is for `process.arrival`: the `options` of `trace`, or the file with a `trial`'s spec."""
     return {
         **env,
         "PYTHONPATH": os.pathsep.join(filter(None, (_HOOK, env.get("PYTHONPATH")))),

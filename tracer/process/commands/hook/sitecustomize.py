@@ -11,6 +11,7 @@ import sys
 # These start ranks or serve them, and never train.
 _NEVER_RANKS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _TOOLS = ("pip", "pip3", "venv", "ray", "wandb", "tensorboard", "mlflow")
+_ARRIVAL = "stallscope.tracer.process.arrival"
 
 
 class _Finder:
@@ -40,7 +41,7 @@ def _start_again() -> None:
     name = program if is_module else os.path.basename(program)
     package = name.partition(".")[0] if is_module else name
     if package == "stallscope":
-        if name != "stallscope.tracer.process.commands":
+        if name != _ARRIVAL:
             del os.environ["STALLSCOPE_COMMAND"]  # it is traced already
         return
     if name in _NEVER_RANKS or package in (*_NEVER_RANKS, *_TOOLS) or not importlib.util.find_spec("torch"):
@@ -49,7 +50,7 @@ def _start_again() -> None:
 
     python = json.loads(os.environ["STALLSCOPE_COMMAND"])["python"]
     started = json.dumps({"interpreter": [sys.executable, *flags], "module": is_module, "script": program})
-    os.execv(python, [python, "-P", "-m", "stallscope.tracer.process.commands", "arrive", started, *sys.argv[1:]])
+    os.execv(python, [python, "-P", "-m", _ARRIVAL, "arrive", started, *sys.argv[1:]])
 
 
 def _run_the_next_sitecustomize() -> None:
@@ -66,7 +67,7 @@ if __name__ == "sitecustomize":
         _run_the_next_sitecustomize()  # first, since it may be what makes torch importable
     finally:
         if sys.version_info >= (3, 11):  # noqa: UP036
-            sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+            sys.meta_path.insert(0, _Finder)
             try:
                 if "STALLSCOPE_COMMAND" in os.environ:
                     _start_again()

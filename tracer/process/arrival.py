@@ -16,9 +16,9 @@ from stallscope.schema.commands import COMMAND_VARIABLE
 from stallscope.schema.records import RankSpec
 from stallscope.schema.spool import trace_path
 
-from ... import place
-from ..rank import run_rank
-from ..spawned import lineage
+from .. import place
+from .rank import run_rank
+from .spawned import lineage
 
 
 def arrive(interpreter: list[str], module: bool, script: str, args: list[str]) -> NoReturn:
@@ -31,10 +31,10 @@ def arrive(interpreter: list[str], module: bool, script: str, args: list[str]) -
         handover = os.memfd_create("rank", flags=0)  # in memory: the arguments may hold secrets
         os.write(handover, pickle.dumps((spec, preparations)))
         os.lseek(handover, 0, os.SEEK_SET)
-        os.execv(interpreter[0], [*interpreter, "-m", __package__, "rank", str(handover)])
+        os.execv(interpreter[0], [*interpreter, "-m", f"{__package__}.arrival", "rank", str(handover)])
 
     if "options" in how:
-        from ..command import trace_within_command
+        from .command import trace_within_command
 
         sys.exit(trace_within_command(how["options"], become_rank, tentative))
     spec, preparations = pickle.loads(Path(how["trial"]).read_bytes())
