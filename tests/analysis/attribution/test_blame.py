@@ -31,6 +31,7 @@ def judge(path, *repeats, sizes=None, steal=None, record=lambda rank: {}):
         steps |= {} if sizes is None else {"input_elements": sizes}
         collectives = {"seq": step, "lead_ns": lead, "exposed_ns": comm, "group_size": 0 * comm + len(comm)}
         collectives |= {"group": np.full(comm.shape, "0"), "kind": np.full(comm.shape, "gradients")}
+        collectives |= {"payload_bytes": np.full(comm.shape, 2**20)}
         trial = run.trial(f"c-r{repeat}")
         for table, columns in (("steps", steps), ("collectives", collectives)):
             columns |= {"rank": rank, "step": step}

@@ -122,7 +122,9 @@ def rank(tmp_path_factory):
 def test_every_setting_that_reaches_a_rank_has_a_case():
     covered = {key for *_, settings in CASES.values() for key in settings}
     covered |= {key for _, settings in COMPUTE_CASES.values() for key in settings}
-    assert set(TABLE) - covered == {"storage.cache", "args.*", "env.*"}
+    conditions = {"storage.cache", "storage.bandwidth", "network.latency", "memory.limit", "cuda.memory_fraction"}
+    of_the_job = {"args.*", "env.*", "config.*", "checkout", "fsdp.reshard_after_forward", "fsdp.reduce_dtype"}
+    assert set(TABLE) - covered == conditions | of_the_job  # these have tests of their own
 
 
 def test_without_settings_the_script_runs_as_written(rank):

@@ -34,7 +34,8 @@ class Summary:
         os.write(self.file, ending.encode())  # it needs the module's globals
 
 
-summary = Summary()
+if not libraries:  # one that holds this module makes Python clear its globals one by one
+    summary = Summary()
 
 if "tables" in libraries:
     import h5py
