@@ -3,7 +3,7 @@
 import ast
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from stallscope.redact import Redactor, find_secrets
@@ -114,14 +114,28 @@ class Script:
     def _at(self, site: Site, callee: Callee, changes: Settings) -> Iterator[Edit]:
         source = source_of(site[0] if site else "")
         calls = source.named(*callee.endings)
-        there = [call for call in calls if site and call.lineno <= site[1] <= (call.func.end_lineno or 0)]
+        on_line = [call for call in source.calls if site and call.lineno <= site[1] <= (call.func.end_lineno or 0)]
+        there = [call for call in on_line if call in calls]
+        builders = [call for call in on_line if any(argument(call, word) for word in callee.keywords.values())]
         trainers = self._calls(_TRAINER) if callee is _LOADER and not there else []
-        if len(trainers) == 1:
+        if builders and not there:
+            yield from self._builder_edits(source, builders[0], callee, changes)
+        elif len(trainers) == 1:
             yield from self._call_edits(*trainers[0], _TRAINER, changes)
         elif there or len(calls) == 1:  # Accelerate and Lightning rebuild a loader that another line made
             yield from self._call_edits(source, (there or calls)[0], callee, changes)
         else:
             yield _told(_summary(callee, _wanted(callee, changes), " that this line builds" * bool(site)), site)
+
+    def _builder_edits(self, source: Source, call: ast.Call, callee: Callee, changes: Settings) -> Iterator[Edit]:
+        """Of a function such as timm's `create_loader`, which is known to take only the keywords that it is given."""
+        wanted = _wanted(callee, changes)
+        given = {word: value for word, value in wanted.items() if argument(call, word)}
+        builder = replace(callee, name=name_of(call), positions={})
+        yield from self._argument_edits(source, call, builder, given)
+        if rest := {word: value for word, value in wanted.items() if word not in given}:
+            inside = replace(callee, name=f"{callee.name} that {name_of(call)} builds")
+            yield _told(_summary(inside, rest), (source.path, call.lineno))
 
     def _elsewhere(self, key: str, value: Value) -> Iterator[Edit]:
         if key in _OPTIMIZER.keywords and (calls := self._calls(_OPTIMIZER)):
@@ -141,11 +155,19 @@ class Script:
             yield _told(f"Run with {key}={as_text(value)}.")
 
     def _calls(self, callee: Callee) -> list[tuple[Source, ast.Call]]:
-        return [(source, call) for source in self.sources for call in source.named(*callee.endings)]
+        found = [(source, call) for source in self.sources for call in source.named(*callee.endings)]
+        if callee is _OPTIMIZER:  # RAdam, ASGD and apex's FusedAdam end alike, and refuse `fused`
+            return [(source, call) for source, call in found if name_of(call) in callee.endings]
+        return found
 
     def _call_edits(self, source: Source, call: ast.Call, callee: Callee, changes: Settings) -> Iterator[Edit]:
+        return self._argument_edits(source, call, callee, _wanted(callee, changes))
+
+    def _argument_edits(
+        self, source: Source, call: ast.Call, callee: Callee, arguments: Mapping[str, object]
+    ) -> Iterator[Edit]:
         """Values that come from flags are changed there, and the rest in the call."""
-        site, wanted = (source.path, call.lineno), _wanted(callee, changes)
+        site, wanted = (source.path, call.lineno), dict(arguments)
         for word, value in list(wanted.items()):
             given = argument(call, word, callee.positions.get(word))
             if value is REMOVED:

@@ -13,6 +13,8 @@ def flag_change(given: ast.expr, value: Value, sources: Sequence[Source], args: 
     """The sentence that sets the flag behind the expression `given`, if there is one. `args` are the job's."""
     if not isinstance(given, ast.Attribute) or ast.unparse(given.value) == "self":
         return None
+    if any(ast.unparse(given) in source.assigned for source in sources):  # as in `args.workers //= gpus`
+        return None
     for word in args:  # Hydra's form: the script's `cfg.data.workers` is set by `data.workers=1`
         key, equals, _ = word.partition("=")
         if equals and ast.unparse(given).endswith(f".{key.lstrip('+')}"):

@@ -34,6 +34,7 @@ class Source:
     path: str
     text: bytes  # in UTF-8, which the parser's columns count in
     calls: list[ast.Call]  # outermost first
+    assigned: frozenset[str] = frozenset()  # the attributes that it sets, such as `args.workers`
 
     def named(self, *endings: str) -> list[ast.Call]:
         return [call for call in self.calls if name_of(call).endswith(endings)]
@@ -96,8 +97,10 @@ def source_of(path: str) -> Source:
 def _read(path: str, *version: int) -> Source:
     with tokenize.open(path) as file:
         text = file.read()
-    nodes = ast.walk(tree) if (tree := _parsed(text)) else ()
-    return Source(path, text.encode(), [node for node in nodes if isinstance(node, ast.Call)])
+    nodes = list(ast.walk(tree)) if (tree := _parsed(text)) else []
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return Source(path, text.encode(), calls, frozenset(map(ast.unparse, stored)))
 
 
 def _parsed(text: str) -> ast.Module | None:

@@ -201,7 +201,8 @@ class LineAnalysis:
         """The measured samples of the ranks that are read: `rank`, `phase`, `thread`, `frame`, `ms` and `steps`."""
         if (samples := self._measured) is None:
             return []
-        ranks = self._budget.grid.ranks if len(self._budget.grid.ranks) <= _MOST_RANKS else self._lost["rank"].unique()
+        # Where few ranks lost time, others are read too. Without them every line would seem to be one rank's own.
+        ranks = list(dict.fromkeys([*self._lost["rank"].unique(), *self._budget.grid.ranks]))[:_MOST_RANKS]
         grouped = samples[samples["rank"].isin(ranks)].groupby(["rank", "phase", "thread", "frame"], observed=True)
         return list(grouped["ms"].agg(ms="sum", steps="size").reset_index().itertuples())
 

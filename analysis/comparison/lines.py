@@ -47,9 +47,12 @@ def _by_line(trials: Sequence[TrialReport]) -> pd.DataFrame:
 
 
 def _predecessor(line: Line, base: Sequence[Line], new: Sequence[Line]) -> Key:
-    """The same text in the same function. Failing that, a line there that is gone, and that made the same call."""
+    """The same text in the same function. Failing that, a line that is gone: one with the same text, whose function
+    or file was renamed, or else one in the same function that made the same call."""
     key, kept = _key(line), {_key(each) for each in new}
-    if line.callee is None or any(_key(each) == key for each in base):
+    if any(_key(each) == key for each in base):
         return key
-    edited = (_key(each) for each in base if each.callee == line.callee and _key(each) not in kept)
-    return next((each for each in edited if each[:2] == key[:2]), key)
+    gone = [each for each in base if _key(each) not in kept]
+    moved = [each for each in gone if line.source and _key(each)[2] == key[2]]
+    edited = [each for each in gone if line.callee and each.callee == line.callee and _key(each)[:2] == key[:2]]
+    return next(map(_key, (*moved, *edited)), key)

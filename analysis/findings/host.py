@@ -34,7 +34,7 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
         summary = (
             f"Code between the passes blocks for up to {wording.ms(longest)} in a step: a logger, a lock, a sleep."
         ) + most_of_it(evidence.largest_line("blocked"), evidence.budget.part_ms("blocked"))
-        advice = "Log less often, or from a background thread."
+        advice = "Make that call less often, or from a background thread."
         yield evidence.costing(finding("blocking_call", summary, advice, longest_ms=longest))
     if evidence.notable("python_overhead", share=_NOTABLE_SHARE):
         yield evidence.costing(_python_overhead(evidence))

@@ -179,8 +179,8 @@ class StepModel:
         recording, settings, contended = self.recording, scenario.settings, "runq" not in scenario.without
         order = np.concatenate((np.arange(warmup), np.arange(len(sample.steps))))
         link = self._links[assumed.costs]
-        across_hosts = (self.shape(settings) or (len(recording.hosts),))[0] > 1
-        network = collectives(link, scenario, assumed, sample.world_size, across_hosts, sample.steps[order])
+        nodes = (self.shape(settings) or (len(recording.hosts),))[0]
+        network = collectives(link, scenario, assumed, sample.world_size, nodes, sample.steps[order])
         # Behind a slow link, polling and the kernel's work on packets cannot be told from other programs. The delay
         # is taken to shrink with the polling, and the pessimistic end of the interval keeps all of it.
         polled_ms = self._recorded_polling_ms(assumed) if self._outsiders and assumed.costs <= 0 else 0
@@ -221,7 +221,7 @@ class StepModel:
         if self._polling.get(assumed.costs, (None,))[0] is not link:
             steps = self._sampled(None, assumed).steps
             steps = np.concatenate((steps[:_MOST_WARMUP], steps))
-            recorded = collectives(link, AS_RECORDED, assumed, link.ranks, len(self.recording.hosts) > 1, steps)
+            recorded = collectives(link, AS_RECORDED, assumed, link.ranks, len(self.recording.hosts), steps)
             self._polling[assumed.costs] = link, recorded.polling_ms
         return self._polling[assumed.costs][1]
 

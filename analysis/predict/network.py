@@ -32,13 +32,13 @@ class CollectivePlan:
 
 
 def collectives(
-    link: Link, scenario: Scenario, assumed: Assumptions, ranks: int, across_hosts: bool, steps: np.ndarray
+    link: Link, scenario: Scenario, assumed: Assumptions, ranks: int, nodes: int, steps: np.ndarray
 ) -> CollectivePlan:
-    """The traffic of the recorded `steps` (positions) and the transfer of each bucket, for a job of `ranks` ranks."""
+    """The traffic of the recorded `steps` (positions) and the transfer of each bucket, for `ranks` ranks on `nodes`."""
     settings, costs, gloo = scenario.settings, link.costs, link.backend == "gloo"
     if ranks == 1:
         return CollectivePlan([StepTraffic()] * len(steps), [], 0)
-    ms_per_byte = _pace(link, settings, across_hosts)
+    ms_per_byte = _pace(link, settings, across_hosts=nodes > 1)
     halving = (settings["network.compression"] != "none") - link.halved if "network.compression" in settings else 0
     cast_ms_per_mb = costs.cpu_cast_ms_per_mb if gloo else costs.gpu_cast_ms_per_mb
     casting = halving * link.model["gradient_bytes"] / MB * cast_ms_per_mb
@@ -51,7 +51,6 @@ def collectives(
 
     buckets = _grouped(_buckets(link, settings))
     delay_ms = latency.added_ms(settings) * charged
-    nodes = int(settings.get("nodes") or 1 + across_hosts)
 
     def crossings(payload: float) -> float:
         return latency.all_reduce_crossings(link.backend, ranks, nodes, payload)

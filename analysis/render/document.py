@@ -119,7 +119,7 @@ def _outcome(comparison: Comparison) -> Card:
     }[comparison.significant]
     said = [("", comparison.summary)]
     if slower and comparison.significant is not False:
-        said += [("Where", lines.sentence(line, line.delta_ms)) for line in comparison.lines[:1]]
+        said += lines.of_slowdown(comparison)
     for label, settings in (("Changed", comparison.changed), ("No effect", comparison.without_effect)):
         said += [(label, wording.assignments(settings))] if settings else []
     return Card(title, said)

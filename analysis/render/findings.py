@@ -50,8 +50,9 @@ def _card(group: list[tuple[ConfigReport, Finding]], name_configs: bool, opened:
     config, finding = group[0]
     aside = []
     if finding.at_stake_ms and config.step_ms:
+        stake = f"{wording.ms(finding.at_stake_ms)} a step at stake"
         share = finding.at_stake_ms / config.step_ms
-        aside.append(f"{wording.ms(finding.at_stake_ms)} a step at stake ({share:.0%}), in {finding.cause}")
+        aside.append(f"{stake} ({share:.0%}), in {finding.cause}" if finding.cause else f"{stake}, between the steps")
     aside += [f"rank {finding.rank}"] if finding.rank is not None else []
     aside += [f"on {finding.host}"] if finding.host else []
     lines = [("", finding.summary)]

@@ -10,11 +10,12 @@ from stallscope.errors import InputError
 from stallscope.schema import FORMAT
 from stallscope.schema.report import ComparedConfig, Comparison, TrialReport
 
+from ..advice.adviser import Adviser
 from ..attribution.budget import budget_of
 from ..comparison.difference import change_between, difference
 from ..comparison.lines import slower_lines
 from ..comparison.repeats import Repeats, repeats_among
-from ..data.trial import load_run
+from ..data.trial import StoredTrial, load_run
 from .configs import config_report
 from .trials import trial_report
 
@@ -64,10 +65,13 @@ def _side(path: Path, chosen: str | None, flag: str, steps: range | None) -> Sid
     name = chosen or next(iter(configs), "")
     if name not in configs:
         raise InputError(f"{path} has no config {name!r}. Give {flag} one of: {', '.join(configs)}.")
-    trials = [trial_report(trial, budget_of(trial)) for trial in run.trials if trial.record["config"] == name]
-    config = config_report(configs[name], trials, Repeats(trials))
+    adviser = Adviser(run)
+    trials = [_advised(trial, adviser) for trial in run.trials if trial.record["config"] == name]
+    repeats = Repeats(trials)
+    config = config_report(configs[name], trials, repeats)
     if not config.repeats:
         raise InputError(f"{path} has no measured step to compare in config {name}. {config.verdict.summary}")
+    adviser.conclude([config], trials, repeats)
     warnings = [f"{path}: {note}" for note in (*run.notes, *config.notes)]
     if chosen is None and len(configs) > 1:
         warnings.append(f"{path} has {len(configs)} configs, and its baseline {name} was used. Choose with {flag}.")
@@ -83,6 +87,14 @@ def _side(path: Path, chosen: str | None, flag: str, steps: range | None) -> Sid
         run.record["source"],
         warnings,
     )
+
+
+def _advised(trial: StoredTrial, adviser: Adviser) -> TrialReport:
+    """A finding's settings are only a proposal until they have been replayed."""
+    budget = budget_of(trial)
+    entry = trial_report(trial, budget)
+    adviser.add_to(entry, trial, budget)
+    return entry
 
 
 def _unlike(before: Side, after: Side) -> Iterator[str]:

@@ -11,6 +11,7 @@ from stallscope.analysis.findings.finding import finding
 from stallscope.analysis.predict.replay import Batch, Pipeline, Rank, StepDemand, StepTraffic, Workers, replay
 from stallscope.analysis.render import document, markdown, spreadsheet, terminal
 from stallscope.analysis.report.build import report_on
+from stallscope.analysis.report.compare import compare_runs
 from stallscope.schema import FORMAT
 from stallscope.store.files import create_run, write_json
 from stallscope.store.layout import RunFolder
@@ -74,6 +75,12 @@ def test_a_setting_that_would_not_help_is_dropped_with_the_reason(tmp_path):
     (found,) = report(tmp_path, Job(cores=1, steps=30, decode=60)).configs[0].findings
     assert (found.settings, found.edits, found.gain_basis) == ({}, [], "upper bound")
     assert found.rejected[0].startswith("More workers would not help")
+
+
+def test_a_comparison_gives_the_same_advice_as_the_report(tmp_path):
+    base = write(tmp_path / "base", Job(cores=1, steps=30))
+    advised = report(tmp_path / "new", WAITING).configs[0].findings
+    assert compare_runs(base, tmp_path / "new").new.findings == advised and advised[0].gain_basis == "predicted"
 
 
 def test_an_iterable_data_set_is_not_dealt_to_several_workers(tmp_path):

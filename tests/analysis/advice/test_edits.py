@@ -110,6 +110,26 @@ def test_the_edit_goes_to_the_line_that_decides_the_setting(tmp_path, source, ch
     assert [(each.line, each.new) for each in edits(tmp_path, source, changes, 2)] == [(1, new)]
 
 
+def test_a_flag_that_the_script_divides_among_its_ranks_is_not_the_loaders_value(tmp_path):
+    (found,) = edits(tmp_path, FLAGS + "args.workers //= gpus", {WORKERS: 4}, 3, ["-j", "8"])
+    assert found.new.startswith("DataLoader(d, num_workers=4,")
+
+
+def test_a_function_that_builds_the_loader_is_given_only_keywords_that_it_is_known_to_take(tmp_path):
+    source = FLAGS + "create_loader(\n    d,\n    num_workers=args.workers,\n)\ncreate_loader(d, num_workers=1)"
+    assert [each.summary for each in edits(tmp_path, source, MORE, 5, ["-j", "1"])] == [
+        "Run with -j 4 in place of -j 1.",
+        "Pass persistent_workers=True to the DataLoader that create_loader builds.",
+    ]
+    call, along = edits(tmp_path, source, {WORKERS: 0}, 9)
+    assert call.new == "create_loader(d, num_workers=0)" and "persistent_workers" in along.summary
+
+
+def test_an_optimizer_that_cannot_be_fused_is_left_alone(tmp_path):
+    found = edits(tmp_path, "o = RAdam(p)\no = Adam(p)", {"compute.fused_optimizer": True}, 1)
+    assert [each.new for each in found] == ["o = Adam(p, fused=True)"]
+
+
 def test_a_line_that_holds_a_secret_is_not_shown(tmp_path):
     (found,) = edits(tmp_path, 'DataLoader(Data("https://me:hunter2hunter2@store/x"))', {WORKERS: 2}, 1)
     assert found.line == 1 and "hunter2" not in str(found)

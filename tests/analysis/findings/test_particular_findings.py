@@ -4,6 +4,7 @@ import pytest
 
 from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.findings import leading
+from stallscope.analysis.render.findings import findings as finding_cards
 from stallscope.analysis.report.build import report_on
 from tests.support.played import fetch, meet, play
 
@@ -77,6 +78,8 @@ def test_validation_opens_the_report_of_a_compute_bound_job(report, alone, kind,
     (found,) = leading(config)
     assert (config.verdict.cause, found.kind, found.at_stake_ms, found.rank) == ("compute", kind, stake, rank)
     assert "50% of the measured time (500 ms every 10 steps)" in found.summary
+    (card,) = finding_cards([config], brief=True)
+    assert card.aside.startswith(f"{stake:.1f} ms a step at stake, between the steps")
 
 
 def test_one_validation_pass_says_nothing_of_its_share(report):

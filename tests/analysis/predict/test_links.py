@@ -8,7 +8,7 @@ from pytest import approx
 
 from stallscope.analysis.attribution.budget import budget_of
 from stallscope.analysis.data.trial import load_run
-from stallscope.analysis.predict import predict_run
+from stallscope.analysis.predict import predict_run, question
 from stallscope.analysis.predict.model import StepModel
 from stallscope.analysis.predict.scenario import Scenario
 from tests.support.made_up import Job, write
@@ -70,3 +70,26 @@ def test_the_interval_of_an_older_run_covers_a_bucket_that_was_ready_earlier_tha
     job = Job(hosts=2, gpu=True, transfer=0.04, gradient_bytes=10_000_000, model=older)
     prediction = predict_run(write(tmp_path / "run", job), {LINK: "2Gbit"})
     assert prediction.low_ms < 12 + 40 * 1514 / 1448 < prediction.step_ms
+
+
+@pytest.mark.parametrize(
+    ("job", "crossings"),
+    [
+        # gloo's ring: two halves, each of which sends its segments two at a time, with a request before each pair
+        ({"hosts": 2, "gradient_bytes": 1000}, 2 * 1 * 2),
+        ({"hosts": 4, "gradient_bytes": 1000}, 2 * 3 * 2),
+        ({"hosts": 2, "gradient_bytes": 16 * 2**20}, 2 * 4 * 2),
+        # NCCL's tree: up and down, over the nodes
+        ({"hosts": 2, "per_host": 2, "gpu": True}, 2 * 1),
+        ({"hosts": 8, "gpu": True}, 2 * 3),
+    ],
+)
+def test_added_latency_is_paid_for_each_crossing_of_the_link(tmp_path, job, crossings):
+    path = write(tmp_path / "run", Job(steps=8, transfer=20, **job))
+    steps = [predict_run(path, {"network.latency": f"{ms}ms"}).step_ms for ms in (0, 5)]
+    assert steps == approx([50, 50 + 5 * crossings], rel=0.005)
+
+
+def test_a_run_with_added_latency_is_not_asked_about_the_link(tmp_path):
+    model = model_of(tmp_path / "run", Job(hosts=2, steps=8, transfer=20), **{"network.latency": "5ms"})
+    assert "Record it without" in question.lacking(model, {LINK: "1Gbit"}, LINK)
