@@ -5,7 +5,7 @@ from stallscope.schema.report import ConfigReport, Finding
 
 from ..findings import leading
 from . import words
-from .bounds import NOISE, has_bound
+from .bounds import ALIKE, NOISE, has_bound
 
 
 def gain_of(finding: Finding, config: ConfigReport) -> Gain | None:
@@ -14,7 +14,11 @@ def gain_of(finding: Finding, config: ConfigReport) -> Gain | None:
     if not gain_ms or not config.step_ms or not (finding.gain_basis or has_bound(finding)):
         return None
     detail = f" in config {other}" if (other := finding.evidence.get("measured_in")) else ""
-    return words.gain(gain_ms, finding.gain_basis or "upper bound", config, config.world_size, detail)
+    gain = words.gain(gain_ms, finding.gain_basis or "upper bound", config, config.world_size, detail)
+    beyond_ms = gain_ms - (finding.at_stake_ms or gain_ms)
+    if ALIKE * gain_ms < beyond_ms <= (config.budget_ms["cpu_contention"] or 0) and finding.cause != "cpu_contention":
+        gain.summary += " This includes waiting for a core, which would shrink with it."
+    return gain
 
 
 def advice_of(finding: Finding, config: ConfigReport) -> Advice:

@@ -9,9 +9,12 @@ from stallscope.schema.report import Finding
 from stallscope.settings.kinds import core_list
 
 from .. import wording
+from ..attribution.crowding import HostLoad, host_loads
 from ..data.trial import StoredTrial
 from .finding import SMALL_SLOWDOWN, TimedEvidence, finding
 from .pools import limiting_advice, pool_names
+
+_NEIGHBOURS = "Look at what else runs on the node, or leave a core free."
 
 
 class Cores(NamedTuple):
@@ -51,7 +54,8 @@ def find(evidence: TimedEvidence) -> Iterator[Finding]:
 
 def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
     machine = next((each for each in evidence.trial.machines if each["host"] == cores.host), Machine(host=cores.host))
-    workers, allowed = evidence.workers, len(cores.affinity)
+    workers, allowed, load = evidence.workers, len(cores.affinity), _load_of(evidence, cores.host)
+    busy_cores = evidence.nodes.per_second("cpu_busy_s").get((cores.host, ""))
     loading_thread = evidence.trial.loads_in_background and not workers
     wanted = cores.ranks * (cores.threads + workers + loading_thread)
     facts: dict[str, Any] = {
@@ -63,19 +67,27 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         "ranks_sharing": cores.ranks,
         "threads_per_rank": cores.threads,
         "workers_per_rank": workers,
-        "node_busy_cores": evidence.nodes.per_second("cpu_busy_s").get((cores.host, "")),
+        "node_busy_cores": busy_cores,
     }
     demand = f"{wording.counted(cores.ranks, 'rank')} with {wording.counted(cores.threads, 'thread')}"
     demand += " and a thread that makes batches" * loading_thread
     demand += f" and {wording.counted(workers, 'worker')}" * bool(workers) + " each" * (cores.ranks > 1)
     supply = f"a quota of {cores.quota:g} cores" if cores.usable < allowed else wording.counted(allowed, "core")
     summary = f"Threads queue for a core: the node runs {demand} on {supply}."
-    if cores.threads > 1 and cores.ranks * cores.threads > cores.usable:
+    workers_cores = (load.decode_ms + load.sending_ms) / evidence.budget.step_ms if load else 0
+    on_gpu = any(record.get("timeline") == "device" for record in evidence.trial.ranks.values())
+    idle_threads = on_gpu and workers_cores >= cores.usable / 2  # the model does not use them, and workers explain it
+    if cores.threads > 1 and cores.ranks * cores.threads > cores.usable and not idle_threads:
         threads = max(1, int(cores.usable // cores.ranks))
         advice = f"Let each rank compute with {wording.counted(threads, 'thread')}, so that all fit on the cores."
         return finding("too_many_threads", summary, advice, {"cpu.threads": threads}, **facts)
     pools = next((each["pools"] for each in evidence.observed.values() if each.get("pools")), None)
-    if pools and cores.threads < pools["threads"] and cores.ranks * pools["threads"] > cores.usable:
+    if (
+        pools
+        and cores.threads < pools["threads"]
+        and cores.ranks * pools["threads"] > cores.usable
+        and not idle_threads
+    ):
         summary = f"{wording.counted(cores.ranks, 'rank')} with {pools['threads']} threads of {pool_names(pools)} each"
         limit = max(1, int(cores.usable // cores.ranks))
         advice, settings = limiting_advice(pools, limit, "at the start of the script", evidence.observed)
@@ -88,6 +100,14 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
             "Ask the scheduler for more CPUs per task, or remove the pinning (taskset, OMP_PROC_BIND, KMP_AFFINITY)."
         )
         return finding("narrow_affinity", summary, advice, {"cpu.affinity": "all"}, **facts)
+    if load and busy_cores and not load.confined:  # workers that mostly sleep crowd nobody, however many they are
+        ranks_cores = cores.threads * load.ranks_ms / evidence.budget.step_ms
+        if (others := busy_cores - ranks_cores - workers_cores) > workers_cores:
+            summary = (
+                f"Threads queue for a core. Of the node's {supply}, the loader workers use {workers_cores:.1f}, "
+                f"and other processes or the backend's own threads use {others:.1f}."
+            )
+            return finding("busy_neighbours", summary, _NEIGHBOURS, **facts)
     if wanted > allowed:
         spare = max(0, allowed // cores.ranks - cores.threads)
         if spare < workers:
@@ -97,4 +117,13 @@ def _explain(evidence: TimedEvidence, cores: Cores) -> Finding:
         return finding("too_few_cores", summary, advice, **facts)
     summary = f"Threads queue for a core, although there is room for {demand} on {supply}. "
     summary += "So other processes use the cores, or the backend's own threads do."
-    return finding("busy_neighbours", summary, "Look at what else runs on the node, or leave a core free.", **facts)
+    return finding("busy_neighbours", summary, _NEIGHBOURS, **facts)
+
+
+def _load_of(evidence: TimedEvidence, host: str) -> HostLoad | None:
+    """None without loader workers."""
+    trial, budget = evidence.trial, evidence.budget
+    for load in host_loads(trial, budget.grid, budget.own, budget.batches):
+        if trial.ranks.get(int(budget.grid.ranks[load.positions[0]]), {}).get("host", "") == host:
+            return load
+    return None

@@ -1,5 +1,7 @@
 """Which findings stand for others, and which a report opens with."""
 
+import math
+
 from stallscope.schema.report import Finding, Measurements
 
 from .kinds import KINDS
@@ -25,7 +27,10 @@ def leading(result: Measurements) -> list[Finding]:
     apart = [each for each in result.findings if KINDS[each.kind].opens and _matters(each, step_ms)]
     wrong = [each for each in apart if each.kind == "no_gradient_exchange"]  # speed is beside the point then
     small_stall = [each for each in timed[:1] if cause == "compute" and _matters(each, step_ms)]
-    shown = {each.kind: each for each in (*wrong, *behind_verdict, *apart, *small_stall)}
+    verdicts_ms = max((each.at_stake_ms or 0 for each in behind_verdict), default=math.inf)
+    # The verdict is about the step, so time outside it, such as validation's, may matter more.
+    larger = [each for each in apart if each.cause is None and (each.at_stake_ms or 0) > verdicts_ms]
+    shown = {each.kind: each for each in (*wrong, *larger, *behind_verdict, *apart, *small_stall)}
     return list(shown.values())[:_MOST_LEADING] or timed[: cause is not None]
 
 

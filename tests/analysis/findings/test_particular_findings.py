@@ -16,12 +16,13 @@ SITE = {"file": "/job/train.py", "line": 7, "function": "main", "source": "set_u
 def report(tmp_path):
     """Of two ranks on one host."""
 
-    def of(schedule, observed=None, cores=2, logical_cores=2, workers=0, **more):
-        cpu = {"affinity": list(range(cores)), "quota": None, "threads": 1}
+    def of(schedule, observed=None, cores=2, logical_cores=2, workers=0, threads=1, samples=(), **more):
+        cpu = {"affinity": list(range(cores)), "quota": None, "threads": threads}
         loader = {"kind": "DataLoader", "dataset": "D", "trains": True, "num_workers": workers, "shards": 2}
         record = {"cpu": cpu, "loaders": [loader], "observed": observed or {}, **more}
         path = tmp_path / str(len(list(tmp_path.iterdir())))
-        play(path, schedule, steps=40, record=lambda rank: record, machine={"logical_cores": logical_cores})
+        machine = {"logical_cores": logical_cores}
+        play(path, schedule, steps=40, record=lambda rank: record, machine=machine, samples=samples)
         return report_on(load_run(path)).configs[0]
 
     return of
@@ -52,6 +53,17 @@ def test_light_workers_are_not_blamed_for_the_neighbours(report):
     assert config.verdict.cause == "cpu_contention" and config.budget_ms["preprocess"] < 1
 
 
+def test_workers_that_mostly_sleep_are_not_blamed_for_what_others_use(report):
+    busy = [(second * 10**9, "cpu_busy_s", "", 2.0 * second) for second in (1, 2)]
+    config = report(lambda rank, step: [fetch(cpu=5, waited=0), WORK, ("runq", 50), meet(1)], workers=4, samples=busy)
+    assert kinds(config) == ["busy_neighbours"] and "workers use 0.1" in config.findings[0].summary
+
+
+@pytest.mark.parametrize(("timeline", "blamed"), [("host", True), ("device", False)])
+def test_a_gpu_jobs_threads_are_not_blamed_where_its_workers_fill_the_cores(report, timeline, blamed):
+    assert ("too_many_threads" in kinds(report(crowded, workers=1, threads=2, timeline=timeline))) == blamed
+
+
 def test_threads_in_workers_count_only_where_they_outnumber_the_cores(report):
     observed = {"workers": {"0": {"pools": {"threads": 4, "libraries": {"OpenBLAS": 4}}}}}
     (found,) = report(crowded, observed, workers=1).findings
@@ -80,6 +92,12 @@ def test_validation_opens_the_report_of_a_compute_bound_job(report, alone, kind,
     assert "50% of the measured time (500 ms every 10 steps)" in found.summary
     (card,) = finding_cards([config], brief=True)
     assert card.aside.startswith(f"{stake:.1f} ms a step at stake, between the steps")
+
+
+@pytest.mark.parametrize(("host_ms", "first"), [(20, "frequent_validation"), (80, "python_overhead")])
+def test_validation_goes_ahead_of_a_verdict_with_less_at_stake(report, host_ms, first):
+    config = report(lambda rank, step: [("validation", 500 * (step % 10 == 5)), ("host", host_ms), WORK, meet(1)])
+    assert (config.verdict.cause, config.advice[0].finding, len(config.advice)) == ("host", first, 2)
 
 
 def test_one_validation_pass_says_nothing_of_its_share(report):
