@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stallscope.errors import InputError
 from stallscope.schema.watch import Alert, Interval, State, Update
-from stallscope.store.liveness import has_heartbeat
+from stallscope.store.liveness import has_heartbeat, is_running
 
 from .. import wording
 from ..data.trial import StoredTrial, load_run
@@ -36,6 +36,7 @@ class Follower:
         self._attempt: Attempt | None = None
         self._next: StoredTrial | None = None
         self._restarts = 0
+        self._ended = False  # the followed attempt, when its records were last read
         self._records_due, self._unreadable_since, self._over_at = -float("inf"), float("inf"), float("inf")
         self.over = False
 
@@ -57,7 +58,7 @@ class Follower:
             return Update(state="waiting")
         trial, history = attempt.trial, attempt.history
         if not attempt.done:
-            intervals, raised = attempt.advance(now, ended=self._next is not None or _has_ended(trial))
+            intervals, raised = attempt.advance(now, ended=self._next is not None or self._ended)
             alerts += raised
             if attempt.done:
                 alerts.append(Alert(kind="end", summary=_ending(attempt)))
@@ -83,13 +84,13 @@ class Follower:
         trials = sorted(self._trials(now), key=lambda trial: trial.record["repeat"])
         current = next((each for each in trials if self._attempt and each.folder == self._attempt.trial.folder), None)
         if self._attempt and current:
-            self._attempt.trial = current
-            if not _has_ended(current):  # also after it had seemed to: its storage may have been out of reach
+            self._attempt.trial, self._ended = current, _has_ended(current)
+            if not self._ended:  # also after it had seemed to: its storage may have been out of reach
                 self._attempt.done = False
             later = trials[trials.index(current) + 1 :] if "status" not in current.record else []
             # Until its first step, a rank may hold a trial's folder for a moment and then join the others.
             self._next = next(
-                (each for each in later if each.ranks and (_has_ended(current) or each.folder.table_files("steps"))),
+                (each for each in later if each.ranks and (self._ended or each.folder.table_files("steps"))),
                 None,
             )
         elif self._attempt and self._attempt.history.recent:
@@ -116,6 +117,7 @@ class Follower:
     def _begin(self, trial: StoredTrial, now: float) -> list[Alert]:
         before, self._next = self._attempt, None
         self._attempt = Attempt(trial, before.history.global_steps if before else 0, now)
+        self._ended = _has_ended(trial)
         summary = f"The job has restarted as {trial.id}, with {wording.counted(trial.world_size, 'rank')}."
         return [Alert(kind="restart", summary=summary)] if before else []
 
@@ -131,7 +133,9 @@ def _has_begun(trial: StoredTrial) -> bool:
 
 
 def _has_ended(trial: StoredTrial) -> bool:
-    return _has_begun(trial) and trial.status != "running"
+    """The first ranks to fail are often the victims, so the reason is known only once all have ended or gone silent."""
+    unended = [each for each in trial.ranks.values() if each.get("state") == "running" and "supervisor" in each]
+    return _has_begun(trial) and not is_running(trial.folder, unended) and trial.status != "running"
 
 
 def _state(attempt: Attempt) -> State:

@@ -1,5 +1,7 @@
 """Follows made-up jobs on a simulated clock, while they are written as a traced job writes."""
 
+import os
+
 import pytest
 
 from benchmarks.episodes.replay import Replay
@@ -8,7 +10,9 @@ from stallscope.analysis.follow.follower import Follower
 from stallscope.analysis.report.build import build_report
 from stallscope.errors import InputError
 from stallscope.schema.hangs import Hang
+from stallscope.store.files import read_json, write_json
 from stallscope.store.hangs import write_hang
+from stallscope.store.liveness import process_identity
 from tests.support.long_job import GUILTY_LINE, on, write
 
 
@@ -88,6 +92,20 @@ def test_it_waits_for_the_job_and_follows_it_through_a_hang_and_a_restart(health
     second.set_state("failed", terminated=True)
     assert (follower.poll(100).state, follower.over) == ("failed", False)
     assert (follower.poll(120).alerts, follower.over) == ([], True)
+
+
+def test_the_victim_of_a_crash_is_not_blamed_because_its_end_was_stored_first(healthy, tmp_path):
+    replay, follower = Replay(healthy, tmp_path), Follower(tmp_path)
+    play(follower, replay, range(0, 11, 5))
+
+    def change(rank, **facts):
+        write_json(replay.trial.rank_record(rank), read_json(replay.trial.rank_record(rank)) | facts)
+
+    change(0, state="failed", error={"type": "RuntimeError", "message": "Connection closed by peer", "time_ns": 2})
+    change(1, supervisor=process_identity(os.getpid()))
+    assert kinds([follower.poll(30)]) == []
+    change(1, state="failed", error={"type": "ValueError", "message": "bad batch", "time_ns": 1})
+    assert "(crash, rank 1): ValueError" in follower.poll(50).alerts[-1].summary
 
 
 def test_a_rank_that_stops_writing_does_not_stop_the_view(healthy, tmp_path):
