@@ -31,9 +31,15 @@ class _PlainData(pickle.Unpickler):
         self._path = path
 
     def find_class(self, module: str, name: str) -> NoReturn:
+        self._refuse(repr(f"{module}.{name}"[:80]))
+
+    def persistent_load(self, pid: object) -> NoReturn:
+        self._refuse("an object outside the file")
+
+    def _refuse(self, named: str) -> NoReturn:
         raise InputError(
-            f"{self._path} is refused: it is a pickle that names {f'{module}.{name}'[:80]!r}, and a Flight Recorder "
-            "dump holds only plain data. Nothing in it was run. Move it away from the dumps."
+            f"{self._path} is refused: it is a pickle that names {named}, and a Flight Recorder dump holds only plain "
+            "data. Nothing in it was run. Move it away from the dumps."
         )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stallscope.schema.hangs import HangKind, Snapshot
 
 from .stacks import WAITING_FOR_A_LOCK
-from .waiting import Head, Snapshots, front, heads_of, lagging, stopped_early
+from .waiting import Head, Snapshots, front, heads_of, lagging, stopped_early, stopped_reporting
 
 _BY_STATE: dict[str, HangKind] = {
     "stopped": "stopped",
@@ -49,10 +49,14 @@ def _faults_at(head: Head, snapshots: Snapshots) -> list[Fault]:
     if len(head.nodes) > 1:
         return _in_cycle(head, snapshots)
     if first.state != "waiting":
-        bystander = first.state in ("exited", "idle") and not (head.awaited or lagging(ranks, snapshots, snapshots))
-        return [] if bystander else [_of_one_rank(first, snapshots)]
+        needed = head.awaited or bool(lagging(ranks, snapshots, snapshots))
+        done = first.state in ("exited", "idle")
+        others_wait = first.activity == "exit" and any(map(front, snapshots.values()))
+        return [] if (done or others_wait) and not needed else [_of_one_rank(first, snapshots)]
     if head.nodes[0].unheard:
         return []
+    if head.awaited and len(ranks) == 1 and stopped_reporting(first, snapshots):
+        return [Fault("absent", ranks)]
     return _stuck_in_transfer(ranks, snapshots)
 
 

@@ -40,6 +40,6 @@ class Deadline:
 
     def working_s(self, activity: Activity) -> float:
         """For a rank that computes, reads or writes."""
-        if self._fixed_s is not None and activity not in ("start-up", "compiling"):
+        if self._fixed_s is not None and activity not in ("start-up", "compiling", "checkpoint"):
             return self._fixed_s
         return max(WORKING_S, self.blocked_s(activity), _MARGIN * self._longest_quiet_s[activity])

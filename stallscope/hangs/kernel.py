@@ -13,7 +13,7 @@ import psutil
 from stallscope.host.machine import read_text
 from stallscope.schema.hangs import Connections
 
-from .stacks import WAITING_FOR_A_LOCK
+from .stacks import FLUSHING, WAITING_FOR_A_LOCK
 
 _PATH, _DESCRIPTOR = "path", "descriptor"
 # A system call's numbers on x86-64 and on arm64, its meaning, and what its first or second argument names.
@@ -28,8 +28,8 @@ _CALLS = (
     (1, 64, "writing to", _DESCRIPTOR),
     (18, 68, "writing to", _DESCRIPTOR),
     (44, 206, "writing to", _DESCRIPTOR),
-    (74, 82, "flushing", _DESCRIPTOR),
-    (75, 83, "flushing", _DESCRIPTOR),
+    (74, 82, FLUSHING, _DESCRIPTOR),
+    (75, 83, FLUSHING, _DESCRIPTOR),
     (73, 32, "locking", _DESCRIPTOR),
     (72, 25, "locking", _DESCRIPTOR),
     (42, 203, "connecting to a server", None),

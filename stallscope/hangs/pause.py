@@ -9,7 +9,7 @@ from stallscope.schema.inquiry import RankAnswer
 
 from . import flight, inquiry, kernel
 from .inquiry import Inquiry, Reply, Stack
-from .stacks import WAITING_FOR_A_LOCK, activity_in, waits_for_peers
+from .stacks import FLUSHING, WAITING_FOR_A_LOCK, activity_in, saves_in_background, waits_for_peers
 
 START_UP_STEPS = 2  # the first builds much lazily, and DDP rebuilds its buckets in the second
 _SHORTEST_S = 0.5  # a rank that validates is always in a new pause, which is not worth a closer look
@@ -68,6 +68,7 @@ class Pause:
         self._usage: dict[int, kernel.Usage] = {}
         self._looked_at = began
         self._seen: set[int] = set()
+        self._saving = False  # at any look: what follows a save, such as its renaming, is part of it
 
     @property
     def facts(self) -> RankAnswer | None:
@@ -83,7 +84,7 @@ class Pause:
             return "exit"
         if shown := activity_in(self.rank.stacks[0].frames if self.rank.stacks else []):
             return shown
-        if facts and facts["phase"] == "checkpoint":
+        if self._saving or (facts and facts["phase"] == "checkpoint"):
             return "checkpoint"
         if max(steps, facts["steps"] if facts else 0) < START_UP_STEPS:
             return "start-up"
@@ -105,6 +106,7 @@ class Pause:
             self._read_collectives(reply)
         subject = self.workers.get(self.awaited_worker or 0, self.rank)
         waiting = self._is_waiting()
+        self._saving = self._saving or self._is_saving()
         if working := self._works(
             subject, family if subject is self.rank else kernel.family(subject.pid), waiting, now
         ):
@@ -128,6 +130,12 @@ class Pause:
 
     def _number_of(self, pid: int) -> int | None:
         return self.facts["awaited_worker_number"] if self.facts and pid == self.awaited_worker else None
+
+    def _is_saving(self) -> bool:
+        """A flush shows no sign of work however much it writes, and a wait for another thread looks like a deadlock."""
+        stacks = self.rank.stacks
+        flushes = any((kernel.doing(self.rank.pid, each.native_id) or "").startswith(FLUSHING) for each in stacks)
+        return flushes or any(saves_in_background(each.frames) for each in stacks[1:])
 
     def _is_waiting(self) -> bool:
         """Whether it is other ranks that hold this one up. A pending collective alone does not show that."""

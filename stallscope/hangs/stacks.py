@@ -10,7 +10,7 @@ from stallscope.schema.lines import Place
 from stallscope.schema.stacks import LIBRARY, USER
 from stallscope.store.stacks.frames import Frame, origin_of, own_part
 
-WAITING_FOR_A_LOCK = "waiting for a lock"
+WAITING_FOR_A_LOCK, FLUSHING = "waiting for a lock", "flushing"
 
 _PACKAGE_FOLDER = re.compile(r".*/(?:site|dist)-packages/|.*/lib/python3[.\d]*/")
 _WRAPPERS = ("stallscope.tracer", "stallscope.launcher", "stallscope.cli", "runpy", "torch.distributed.c10d_logger")
@@ -23,7 +23,11 @@ _COMPILERS = (
     *("torch._inductor.codecache", "triton.runtime.autotuner", "torch._inductor.runtime.triton_heuristics"),
     *("torch.utils.cpp_extension", "torch.jit", "torch.onnx", "torch.export", "numba.core.dispatcher"),
 )
-_SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "torch.profiler.profiler")
+_SAVERS = (
+    *("torch.serialization", "torch.distributed.checkpoint", "safetensors", "torch.profiler.profiler"),
+    *("wandb.sdk.wandb_run.Run.finish", "mlflow.store.artifact"),  # these wait for uploads
+)
+_WAITS_FOR_WORK = ("threading", "queue", "selectors", "multiprocessing")
 _ACTIVATION_CHECKPOINTS = ("torch.utils.checkpoint", "torch.distributed.algorithms", "torch.distributed._composable")
 # A function's name only ever lengthens a deadline, so a wrong guess delays an alarm and never raises one.
 _WORDS: dict[Activity, frozenset[str]] = {
@@ -69,6 +73,13 @@ def as_text(snapshot: Snapshot) -> str:
 
 def waits_for_peers(frames: Sequence[Frame]) -> bool:
     return bool(frames) and frames[-1].within(*_WAITS_FOR_PEERS) and activity_in(frames) != "exit"
+
+
+def saves_in_background(frames: Sequence[Frame]) -> bool:
+    """Whether a thread other than the training thread is writing a checkpoint, and not just waiting to be given one."""
+    if any(frame.within(*_SAVERS) for frame in frames):
+        return True
+    return activity_in(frames) == "checkpoint" and not frames[-1].within(*_WAITS_FOR_WORK)
 
 
 def activity_in(frames: Sequence[Frame]) -> Activity | None:

@@ -89,6 +89,14 @@ def stopped_early(snapshots: Snapshots) -> list[int]:
     return sorted(found)
 
 
+def stopped_reporting(snapshot: Snapshot, snapshots: Snapshots) -> bool:
+    """Whether a dump shows two collectives as pending which a peer has completed, as after an error of its GPU.
+
+    One alone proves nothing: a transfer can break after it has ended on some ranks.
+    """
+    return snapshot.host is None and _count_overtaken(snapshot, _completed(snapshots)) > 1
+
+
 def front(snapshot: Snapshot) -> list[Operation]:
     """The operation that holds a rank, or the batch of sends and receives."""
     pending = snapshot.collectives.pending if snapshot.state == "waiting" else []
@@ -142,20 +150,26 @@ def _overtaken(snapshots: Snapshots) -> set[int]:
 
     All ranks have taken part in it, so these wait for nobody: their GPU has failed, or stopped reporting.
     """
+    completed = _completed(snapshots)
+    return {rank for rank, snapshot in snapshots.items() if _count_overtaken(snapshot, completed)}
+
+
+def _completed(snapshots: Snapshots) -> dict[str, set[int]]:
+    """By group, the numbers of the last collectives that its ranks have completed."""
     completed: dict[str, set[int]] = defaultdict(set)
     for snapshot in snapshots.values():
         for name, group in snapshot.collectives.groups.items():
             completed[name].add(group.completed or 0)
-    return {
-        rank
-        for rank, snapshot in snapshots.items()
+    return completed
+
+
+def _count_overtaken(snapshot: Snapshot, completed: Mapping[str, set[int]]) -> int:
+    groups = snapshot.collectives.groups
+    return sum(
+        any((each.number or 0) <= count <= (groups[each.group].launched or 0) for count in completed[each.group])
         for each in snapshot.collectives.pending
         if each.kind in _SYNCHRONISING
-        and any(
-            (each.number or 0) <= count <= (snapshot.collectives.groups[each.group].launched or 0)
-            for count in completed[each.group]
-        )
-    }
+    )
 
 
 def _reached(start: Node, edges: Mapping[Node, set[Node]]) -> frozenset[Node]:

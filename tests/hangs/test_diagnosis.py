@@ -1,11 +1,15 @@
 """When a job counts as hung, and who is blamed, on made-up snapshots."""
 
+import os
+
+import pytest
 from msgspec.structs import replace
 
+from stallscope.hangs import kernel
 from stallscope.hangs.deadline import PATIENT_S, SHORTEST_S, WORKING_S, Deadline
 from stallscope.hangs.diagnosis import diagnose, hang_if_overdue
-from stallscope.hangs.inquiry import Reply
-from stallscope.hangs.pause import Process
+from stallscope.hangs.inquiry import Inquiry, Reply
+from stallscope.hangs.pause import Pause, Process
 from stallscope.hangs.stacks import activity_in, frames_of, thread_of
 from stallscope.schema.hangs import Collectives, Connections, Group, Operation, Snapshot
 from stallscope.store.files import write_json
@@ -71,6 +75,35 @@ def test_a_rank_that_has_exited_is_blamed_only_if_it_is_waited_for():
     assert hang_if_overdue({0: stuck(0), 1: gone}, 2).ranks == [0]
 
 
+def test_a_rank_that_is_shutting_down_does_not_make_a_hang_of_a_checkpoint_in_another_group():
+    saving, leaving = stuck(0, activity="checkpoint", overdue=False), stuck(2, activity="exit", overdue=False)
+    assert hang_if_overdue({0: saving, 1: waiting(1, 2, "barrier"), 2: leaving}, 3) is None
+    assert hang_if_overdue(job(3, leaving), 3).kind == "exited"
+
+
+@pytest.mark.parametrize(
+    ("background", "doing", "activity"),
+    [
+        ([("torch.distributed.checkpoint.filesystem", "write_data"), ("threading", "join")], None, "checkpoint"),
+        ([("__main__", "upload_weights"), ("ssl", "read")], None, "checkpoint"),
+        ([("__main__", "checkpoint_loop"), ("queue", "get"), ("threading", "wait")], None, "training"),
+        ([("__main__", "write_out")], "flushing /nfs/weights", "checkpoint"),
+        ([("__main__", "write_out")], "waiting for a lock", "training"),
+    ],
+)
+def test_waiting_for_a_thread_that_saves_is_a_checkpoint(tmp_path, monkeypatch, background, doing, activity):
+    monkeypatch.setattr(kernel, "doing", lambda pid, thread: doing if thread == 2 else "waiting for a lock")
+    threads = [
+        {"name": "", "native_id": number, "frames": [(f"/job/{module}.py", 1, name, module) for module, name in frames]}
+        for number, frames in enumerate([[("__main__", "train"), ("threading", "wait")], background], 1)
+    ]
+    facts = dict.fromkeys(("ended", "validating", "waits_for_gpu", "awaited_worker", "awaited_peer"))
+    answer = {"threads": threads, "responder": 3, "rank": facts | {"phase": "host", "steps": 40, "groups": {}}}
+    pause = Pause(Inquiry(tmp_path), os.getpid(), 0)
+    pause.look(Reply(answer, []), 5, at_workers=False)
+    assert pause.activity(40) == activity
+
+
 def test_ranks_that_are_all_in_one_collective_name_none_unless_packets_are_lost():
     hang = diagnose(job(2), 2)
     assert (hang.kind, hang.ranks, hang.waiting) == ("transfer", [], [0, 1])
@@ -92,6 +125,7 @@ def test_the_deadline_follows_the_steps_and_the_pauses_that_ended():
         3,
         WORKING_S,
     )
+    assert fixed.working_s("checkpoint") == WORKING_S
 
 
 def test_a_stack_shows_what_may_take_long():

@@ -70,6 +70,17 @@ def test_the_ranks_that_froze_are_named_wherever_they_did(tmp_path, seed):
     assert hang.ranks and visible <= set(hang.ranks) <= set(stops)
 
 
+def test_a_gpu_that_failed_after_its_host_had_launched_as_much_as_the_others_is_named(tmp_path):
+    def dump(completed):
+        common = {"process_group": ("0", "default_pg"), "profiling_name": "nccl:all_reduce"}
+        states = ["completed"] * completed + ["scheduled"] * (9 - completed)
+        entries = [common | {"collective_seq_id": n, "state": state} for n, state in enumerate(states, 1)]
+        return {"version": "2.10", "entries": entries}
+
+    assert imported(write(tmp_path, {rank: dump(3 if rank == 2 else 6) for rank in range(4)})).ranks == [2]
+    assert imported(write(tmp_path, {rank: dump(5 if rank == 2 else 6) for rank in range(4)})).kind == "transfer"
+
+
 def test_json_dumps_of_1024_ranks(tmp_path):
     _, dumps = hung({700: 18}, tensor=8, data=64, steps=2)
     hang = imported(write(tmp_path, dumps, lambda dump: json.dumps(dump).encode(), ".json"))
@@ -119,6 +130,11 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path, protocol):
     with pytest.raises(InputError, match=r"trace_5 is refused.*mkdir"):
         imported(tmp_path)
     assert not (tmp_path / "ran").exists() and not (tmp_path / "run").exists()
+
+
+def test_a_pickle_that_refers_to_an_object_outside_it_is_refused(tmp_path):
+    with pytest.raises(InputError, match="trace_0 is refused"):
+        imported(write(tmp_path, {0: b"\x80\x02K\x01" + pickle.BINPERSID + pickle.STOP}, encode=bytes))
 
 
 def test_what_is_no_set_of_dumps_gets_a_clear_error(tmp_path):
