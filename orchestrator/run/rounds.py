@@ -28,12 +28,14 @@ class Contest:
         self._results: dict[str, dict[int, TrialRecord]] = {config["id"]: {} for config in plan.configs}
         self.open = list(self._results)  # empty once the question is settled
         self.leader: str | None = None
+        self.failed = False  # the trials ended for want of configs that work, and not with an answer
 
     def judge(self, records: list[TrialRecord]) -> None:
         """Take in the latest rounds."""
         for record in records:
             self._results[record["config"]][record["repeat"]] = record
         working = [config for config in self.open if self._mostly_succeeds(config)]
+        self.failed = len(working) < min(2, len(self.open))
         if not working or not self._rivals:
             self.open = [config for config in working if not self._is_precise(config)]
             return
@@ -110,8 +112,8 @@ class Rounds:
     def _ending(self, rounds: int, trials_after_next: int, next_ends_s: float) -> str | None:
         after = f"Stopped after {rounds} round{'s' * (rounds != 1)}"
         if not self._contest.open:
-            failed = rounds < sequential.FEWEST_REPEATS
-            return f"{after}, because {'too many trials failed' if failed else 'the question was settled'}."
+            why = "too many trials failed" if self._contest.failed else "the question was settled"
+            return f"{after}, because {why}."
         still = f"Still open: {', '.join(self._contest.open)}."
         if trials_after_next > MAX_TRIALS:
             return f"{after}, at the limit of {MAX_TRIALS} trials. {still}"

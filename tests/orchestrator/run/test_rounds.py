@@ -55,6 +55,7 @@ def test_steps_of_other_sizes_are_compared_by_their_time_per_sample():
 def test_a_config_that_fails_is_not_tried_again():
     assert play([1, None, 2])[0] == [3, 1, 3]
     assert play([None, None]) == ([1, 1], "Stopped after 1 round, because too many trials failed.")
+    assert "too many trials failed" in play([1, None], lanes=3)[1]
     assert play([None, 1, 2])[0] == [1, 3, 3]
 
 
