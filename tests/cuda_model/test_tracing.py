@@ -22,6 +22,7 @@ HABITS = [
     "unchanged",
     "broken",
     "context_only",
+    "memory_fraction",
 ]
 
 
@@ -120,3 +121,9 @@ def test_a_context_costs_memory_even_when_every_tensor_is_on_the_cpu(runs):
     run = runs("context_only")
     assert (run.record["timeline"], run.profile) == ("host", None)
     assert "context_memory" in run.kinds
+
+
+def test_a_memory_fraction_refuses_only_what_goes_beyond_it(runs):
+    run = runs("memory_fraction")
+    assert [line for line in run.log.splitlines() if line.startswith("out of memory")] == ["out of memory at 0.02"]
+    assert run.effective["cuda.memory_fraction"]["applied"]

@@ -132,4 +132,10 @@ for step, _ in enumerate(torch.utils.data.DataLoader(range(100))):
             for _ in range(5):
                 model(rows)
         model.train()
+    elif habit == "memory_fraction" and step == 3:
+        for share in (0.005, 0.02):
+            try:
+                torch.empty(int(share * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device="cuda")
+            except torch.OutOfMemoryError:
+                print("out of memory at", share)
     print("step", step)

@@ -16,6 +16,6 @@ for name in sys.argv[2:]:
     def enter(rank, name=name):
         os.environ.update({"CUDA_MODEL_SPIN": "0"} | SETTINGS.get(name, {}))
 
-    run_job(
-        Path(__file__).with_name("habits.py"), [name], Path(sys.argv[1], name), ranks=ranks, steps=steps, enter=enter
-    )
+    script, out = Path(__file__).with_name("habits.py"), Path(sys.argv[1], name)
+    settings = {"cuda.memory_fraction": 0.01} if name == "memory_fraction" else {}
+    run_job(script, [name], out, ranks=ranks, steps=steps, settings=settings, enter=enter)
