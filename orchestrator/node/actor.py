@@ -5,7 +5,7 @@ import resource
 import socket
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import stallscope
@@ -20,7 +20,7 @@ from stallscope.schema.hangs import Snapshot
 from stallscope.schema.records import FileGuard, RankSpec
 from stallscope.settings import shape
 from stallscope.settings.combine import config_changes
-from stallscope.settings.config_file import changed_text
+from stallscope.settings.config_file import changed_text, texts_in
 from stallscope.settings.program import find_command
 from stallscope.units import UNLIMITED, parse_size
 
@@ -28,6 +28,7 @@ from ..failures import RankEnd
 from . import environment, memory_limit
 from .fork_servers import Parent, Parents
 from .freshness import program_files, why_fresh
+from .mentions import command_scripts, words_in_scripts
 from .protection import Protection, Protections
 from .ranks import NodeRanks, Status
 
@@ -67,6 +68,7 @@ class Request:
     config_file: str | None = None
     command: bool = False
     hang_after_s: float | None = None
+    project: list[str] = field(default_factory=list)  # the sweep's working folder, and all of its checkouts
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,8 @@ class NodeRunner:
         self._env = self._environment(request, address)
         if request.command:
             self._request = request = replace(request, script=self._command_path(request))
-        self._protection = protection = self._protect(request)
+        configured = _configured(request)
+        self._protection = protection = self._protect(request, [text for _, text in configured])
         if request.origin.open_files:  # Ray raises it
             ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (request.origin.open_files, ceiling))
@@ -126,6 +129,7 @@ class NodeRunner:
         state = request.settings.get("storage.cache")
         cached = pagecache.prepare(request.data, str(state) if state else None) if request.data else None
         secrets = [*request.secrets, *find_secrets(os.environ, []), *find_secrets(self._env, request.args)]
+        secrets += find_secrets({}, [f"{key}={text}" for key, text in configured])  # many jobs log their configuration
         self._ranks = NodeRanks(parent.start_supervisor(), self._scratch / "trial", Redactor(secrets))
         self._ranks.confine(protection.for_next_trial(), protection.watcher, request.run_folder)
         port = self._ranks.listen(address if node_rank == 0 else None)
@@ -246,7 +250,9 @@ class NodeRunner:
             if not os.path.exists(path):
                 raise StallscopeError(f"{path} does not exist on this node. Nodes share no disk: copy it there")
         writable = [here(path) for path in request.writable]
-        return replace(request, script=script, data=data, writable=writable, workdir=os.path.realpath(workdir))
+        project = list(filter(os.path.isdir, map(here, request.project)))
+        workdir = os.path.realpath(workdir)
+        return replace(request, script=script, data=data, writable=writable, workdir=workdir, project=project)
 
     def _environment(self, request: Request, address: str) -> dict[str, str]:
         own = request.origin.env
@@ -273,18 +279,31 @@ class NodeRunner:
         first = Path(request.workdir) if request.module else Path(request.script).resolve().parent
         return [first, *map(Path, filter(None, self._env.get("PYTHONPATH", "").split(os.pathsep)))]
 
-    def _protect(self, request: Request) -> Protection:
-        if request.command:  # an installed program's folder holds none of the user's files
-            files = [Path(request.script)] * (os.sep in (self._typed_as or ""))
+    def _protect(self, request: Request, configured: list[str]) -> Protection:
+        words = [*request.args, *configured]
+        if request.command:
+            command = [request.script, *request.args]
+            words += words_in_scripts(command, request.workdir, self._env)
+            files = command_scripts([request.script, *words], request.workdir)
+            # An installed program's folder holds none of the user's files.
+            files += [Path(request.script)] * (os.sep in (self._typed_as or ""))
         else:
             files = program_files(request.script, request.module, self._search_path(request))
-        code = [str(each.parent) for file in files for each in (file, file.resolve())]
+        if request.config_file:  # a job that saves its configuration would save the changed one
+            files.append(Path(request.workdir, request.config_file))
+        code = [*request.project, *(str(each.parent) for file in files for each in (file, file.resolve()))]
         temporary = os.path.join(request.workdir, self._env.get("TMPDIR") or "/tmp")
-        found = self._protections.covering(
-            request.workdir, code, request.args, request.data, request.writable, temporary
-        )
+        found = self._protections.covering(request.workdir, code, words, request.data, request.writable, temporary)
         self._env |= self._protections.environment(found, temporary)
         return found
+
+
+def _configured(request: Request) -> list[tuple[str, str]]:
+    """The texts that the job's configuration file and `config.*` give it, with their keys."""
+    if not request.config_file:
+        return []
+    changes = [(key, str(value)) for key, value in config_changes(request.settings).items()]
+    return [pair for pair in (*texts_in(Path(request.workdir, request.config_file)), *changes) if "${" not in pair[1]]
 
 
 def _chunks(folder: Path) -> Iterator[tuple[str, bytes]]:

@@ -25,9 +25,15 @@ class CgroupLimit:
         self._folder = folder
 
     def hold(self, pids: list[int]) -> None:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                (self._folder / "cgroup.procs").write_text(str(pid))
+        """With the children that they have started by now, as a command has. Later ones are born inside."""
+        held: set[int] = set()
+        new = set(pids)
+        while new:
+            for pid in new:
+                with contextlib.suppress(ProcessLookupError):
+                    (self._folder / "cgroup.procs").write_text(str(pid))
+            held |= new | set(map(int, read_text(self._folder / "cgroup.procs").split()))
+            new = {process.pid for process in _families(pids)} - held
 
     def release(self) -> bool:
         """Once the ranks have ended. Whether one was killed for the limit."""

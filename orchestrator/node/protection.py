@@ -88,7 +88,7 @@ class Protections:
 def _paths_in(args: list[str], workdir: str) -> set[str]:
     """All that may be a path: each argument, and its parts, as in `--out=a`, `dirs=[a,b]` or `{"out": "a"}`."""
     parts = {part for arg in args for pattern in _SEPARATORS for part in pattern.split(arg)} - {"/"}
-    words = filter(None, {*args, *parts})
+    words = (word for word in {*args, *parts} - {"/"} if word and "\0" not in word)
     return {os.path.join(workdir, os.path.expanduser(word.removeprefix("file://"))) for word in words}
 
 

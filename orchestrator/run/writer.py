@@ -34,7 +34,7 @@ def run_record(plan: Plan, fresh: bool, profile: bool | None) -> RunRecord:
     files += [Path(folder_of(plan, settings), plan.config_file) for settings in every if plan.config_file]
     scripts = [word for word in plan.args if plan.command and word.endswith((".py", ".sh"))]
     files += [Path(folder_of(plan, settings), word) for settings in every for word in scripts]
-    texts = [file.read_bytes() for file in dict.fromkeys(files) if file.is_file()]
+    texts = [file.read_bytes() for file in dict.fromkeys(files) if os.path.isfile(file) and os.access(file, os.R_OK)]
     digest = hashlib.sha256(b"".join(texts)).hexdigest() if texts else None
     return RunRecord(
         format=FORMAT,

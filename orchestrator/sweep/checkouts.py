@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+from stallscope.errors import InputError
 from stallscope.schema import Settings
 from stallscope.settings.combine import Conflict
 from stallscope.settings.config_file import changed_text
+from stallscope.settings.program import find_command, ignores_arguments
 
 from .plan import Plan
 
@@ -22,15 +24,33 @@ def script_of(plan: Plan, settings: Settings) -> str:
     return os.path.join(folder_of(plan, settings), os.path.relpath(plan.script, plan.workdir))
 
 
-def check_files(plan: Plan) -> None:
-    """Raises a Conflict for a checkout that lacks the script, or a `config.*` key that its file lacks."""
+def check_files(plan: Plan, *, local: bool = True) -> None:
+    """Raises a Conflict for a checkout that lacks the script, or a setting that cannot reach the job.
+
+    Unless the plan is `local`, an absolute path may exist only on the nodes.
+    """
+
+    def on_nodes(path: object) -> bool:
+        return not local and os.path.isabs(str(path)) and not os.path.exists(str(path))
+
     for settings in (config["settings"] for config in plan.configs):
         folder = folder_of(plan, settings)
+        if on_nodes(settings.get("checkout")):
+            continue
         if "checkout" in settings:
             script = os.path.join(folder, script_of(plan, settings))
             if not os.path.isdir(folder):
                 raise Conflict("checkout", f"checkout: there is no folder {folder}")
             if not (plan.module or plan.command) and not os.path.isfile(script):
                 raise Conflict("checkout", f"checkout: there is no file {script}. The script's path starts there")
-        if plan.config_file:
+            if plan.command and local and "env.PATH" not in settings:
+                try:
+                    find_command(plan.script, folder)
+                except InputError as error:
+                    raise Conflict("command", f"command: in {folder}, {error}") from None
+        for key in (key for key in settings if plan.command and key.startswith("args.")):
+            if ignores_arguments([plan.script, *plan.args], folder):
+                fix = "Add \"$@\" to the line that trains, and after sh -c '...' a word for $0. Or use env.*"
+                raise Conflict(key, f"{key} would have no effect: the shell script ignores its arguments. {fix}")
+        if plan.config_file and not on_nodes(plan.config_file):
             changed_text(Path(folder, plan.config_file), settings)

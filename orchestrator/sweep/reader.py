@@ -26,6 +26,9 @@ from .yaml_tree import YamlNode, load
 MAX_MISTAKES = 50
 _PROGRAMS = ("script", "workload", "module", "command")
 _SHELL_SYNTAX = re.compile(r"&&|\|\|?|;|<|2?>>?|2>&1|\$\{?[A-Z_]+\}?")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_ENDS_A_COMMAND = re.compile(r"[;&|<>`]|\$\(|\n(?!\s*(-|$))")  # a further line may hold more flags
+_NEEDS_A_SHELL = "needs a shell, and none is used: put the line in a script, or in sh -c '...'"
 _ASSIGNMENT = re.compile(r"\w+=")
 _GROUPS = {key.partition(".")[0] for key in TABLE}
 
@@ -50,7 +53,7 @@ def plan_from_file(
     try:
         plan = sweep.plan(overrides or {})
         if not sweep.mistakes:
-            check_files(plan)
+            check_files(plan, local=local)
     except Conflict as conflict:
         sweep.mistake(sweep.lines.get(conflict.key, root.line), str(conflict))
     if sweep.mistakes:
@@ -122,6 +125,7 @@ class _Sweep:
             if key == "args":
                 self.values[key] = [parse(word) for word in _words(node)]
             elif key == "command":
+                _check_is_one_command(node.text or "")
                 self.values[key] = _command([str(parse(word)) for word in _words(node)])
             elif key in ("data", "writable"):
                 self.values[key] = [parse(_text(item)) for item in _listed(node)]
@@ -200,6 +204,7 @@ class _Sweep:
             script = workload_script(values["workload"])
             if data and not any(word.partition("=")[0] == "--data" for word in args):
                 args = [*args, "--data", data[0]]
+        misread = "repeats" in self.lines and "repeats" not in values and self.mistakes  # it may have meant auto
         if "command" in values:
             script, args = values["command"][0], [*values["command"][1:], *args]
         return make_plan(
@@ -213,7 +218,7 @@ class _Sweep:
             writable=values.get("writable", []),
             steps=values.get("steps"),
             warmup=values.get("warmup"),
-            repeats=values.get("repeats", DEFAULT_REPEATS),
+            repeats="auto" if misread else values.get("repeats", DEFAULT_REPEATS),
             seed=values.get("seed", 0),
             timeout_s=values.get("timeout"),
             hang_after_s=values.get("hang_after"),
@@ -247,9 +252,18 @@ def _command(words: list[str]) -> list[str]:
         raise InputError("it is empty: write the command as you would type it, such as bash train.sh")
     if words[0].endswith(".py") and os.sep not in words[0]:
         raise InputError(f"{words[0]} is no command: write python {words[0]}, or give it as script")
-    for word in (*filter(_SHELL_SYNTAX.fullmatch, words), *filter(_ASSIGNMENT.match, words[:1])):
-        raise InputError(f"{word!r} needs a shell, and none is used: put the line in a script, or in sh -c '...'")
+    if _ASSIGNMENT.match(words[0]):  # its value may be a secret
+        name = words[0].partition("=")[0]
+        raise InputError(f"{name}=... needs a shell, and none is used: put env.{name} under base")
+    for word in filter(_SHELL_SYNTAX.fullmatch, words):
+        raise InputError(f"{word!r} {_NEEDS_A_SHELL}")
     return words
+
+
+def _check_is_one_command(text: str) -> None:
+    """Or the second command would become the first one's arguments, as in `rm -r out; python train.py`."""
+    if found := _ENDS_A_COMMAND.search(_QUOTED.sub("", text)):
+        raise InputError(f"{'a second line' if found[0].isspace() else repr(found[0])} {_NEEDS_A_SHELL}")
 
 
 def _without_repeats(values: list[Value]) -> list[Value]:

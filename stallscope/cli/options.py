@@ -187,7 +187,7 @@ class ScriptOptions:
             arg_style=as_in_a_sweep_file("arg_style", self.arg_style),
             node_type=as_in_a_sweep_file("node_type", self.node_type),
         )
-        check_files(plan)
+        check_files(plan, local=local)
         return plan
 
     def _check_script(self) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from stallscope.host.machine import read_text
 from stallscope.store.spool_records import read_records
 from stallscope.tracer.process import ending
 from stallscope.tracer.process.commands.following import NO_RANK, with_hook
+from stallscope.tracer.process.commands.shells import hold_at_exit
 
 from .messages import RankStart
 
@@ -24,7 +26,8 @@ def run_command(start: RankStart, preparations: list[Callable[[], None]]) -> NoR
     """Ends with the command, or once its ranks have done their steps: what follows expects a finished training."""
     spec, spool = start.spec, Path(start.spec.spool)
     handover = spool / "command.pickle"
-    handover.write_bytes(pickle.dumps((replace(spec, args=[], real_job=True, typed_as=None), preparations)))
+    for_ranks = replace(spec, args=[], real_job=True, in_trial=True, typed_as=None)
+    handover.write_bytes(pickle.dumps((for_ranks, [*preparations, partial(hold_at_exit, spool, os.getpid())])))
     env = with_hook({"PYTHONUNBUFFERED": "1", **start.env, "PWD": start.workdir}, trial=str(handover))
     try:
         command = subprocess.Popen([spec.script, *spec.args], env=env, cwd=start.workdir, stdin=subprocess.DEVNULL)
@@ -34,9 +37,11 @@ def run_command(start: RankStart, preparations: list[Callable[[], None]]) -> NoR
         with suppress(subprocess.TimeoutExpired):
             command.wait(_POLL_S)
         records = read_records(spool)
-        stopped = records and all(record["state"] == "stopped" for record in records)
-        if stopped and (command.returncode is not None or not any(_is_alive(each["pid"]) for each in records)):
+        states = {record["state"] for record in records}
+        if states == {"stopped"} and command.returncode is not None:
             os._exit(0)
+        if "stopped" in states and not any(_is_alive(each["pid"]) for each in records):
+            os._exit(int(not states <= {"stopped", "finished"}))
         if command.returncode is not None:
             break
     if command.returncode:

@@ -152,6 +152,7 @@ class RankSpec:
     replaced: dict[str, str] = field(default_factory=dict)  # by a file's real path, the copy to read in its place
     tentative: bool = False  # below a command: it may be a launcher or a helper, and no rank
     real_job: bool = False  # under `trace`: the rank ends as it would alone, however long that takes
+    in_trial: bool = False  # with `real_job`: below a trial's command, where a node's ranks share the spool
     attempt: int | None = None  # under `trace`: the number of the trial that this rank has claimed
 
 

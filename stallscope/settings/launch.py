@@ -35,18 +35,28 @@ def _spelled_for(name: str, value: Value) -> str:
     return str(value)
 
 
-def script_args(args: list[str], settings: Settings, style: str | None = None) -> list[str]:
+def script_args(args: list[str], settings: Settings, style: str | None = None, command: bool = False) -> list[str]:
     """The script's arguments with each `args.*` setting in place of its flag, or added at the end of the flags.
 
-    One that is added has this style, or else that of the other arguments.
+    One that is added has this style, or else that of the other arguments. In a `command`, the words before the script
+    are its launcher's, and have no say in that.
     """
-    end = args.index("--") if "--" in args else len(args)
+    start = _after_the_program(args) if command else 0
+    end = args.index("--", start) if "--" in args[start:] else len(args)
     words = args[:end]
-    style = style or _style_of(words)
+    style = style or _style_of(words[start:])
     for key, value in settings.items():
         if key.startswith("args."):
             words = _with_flag(words, key.removeprefix("args."), value, style)
     return words + args[end:]
+
+
+def _after_the_program(words: list[str]) -> int:
+    """Where the job's own arguments begin: after its script or module, or else after a launcher's `--`."""
+    for place, (before, word) in enumerate(pairwise(["", *words]), 1):
+        if before == "-m" or (word.endswith((".py", ".sh")) and not word.startswith("-")):
+            return place
+    return words.index("--") + 1 if "--" in words else 0
 
 
 def _style_of(words: list[str]) -> str:

@@ -1,10 +1,20 @@
 """Tells a Python script, which stallscope runs itself, from a command, which it follows into its ranks."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
+from itertools import pairwise
 
 from stallscope.errors import InputError
+
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_LONGEST_SCRIPT = 2**20  # bytes
+# Positional parameters, and a sourced file that may read them, as one that activates an environment does not.
+_READS_ARGUMENTS = re.compile(
+    r"\$\{?[!#]?[@*#1-9]|\$\{!|getopts|BASH_ARGV|\bfor\s+\w+\s*(;|\n|do\b)"
+    r"|(^|[\s;&])(source|\.)[ \t]+(?!.*(activate|conda\.sh|bashrc))\S"
+)
 
 
 def is_command(word: str, *, after_dashes: bool) -> bool:
@@ -19,6 +29,33 @@ def is_command(word: str, *, after_dashes: bool) -> bool:
     if first_line.startswith(b"#!") and b"python" in first_line:
         return after_dashes and os.access(word, os.X_OK)
     return first_line.startswith((b"#!", b"\x7fELF")) or word.endswith((".sh", ".bash", ".sbatch"))
+
+
+def shell_text(words: list[str], folder: str) -> str | None:
+    """The text of the shell script that a command starts with. None for any other command."""
+    if os.path.basename(words[0]) in SHELLS:
+        for before, word in pairwise(words):
+            if re.fullmatch(r"-\w*c", before):
+                return word
+            if not word.startswith(("-", "+")) and not re.fullmatch(r"[-+]\w*o", before):
+                return script_text(os.path.join(folder, word))
+        return None
+    text = script_text(os.path.join(folder, words[0]))
+    return text if text and re.match(rf"#!.*\b({'|'.join(SHELLS)})\b", text) else None
+
+
+def script_text(path: str) -> str | None:
+    with suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SCRIPT:
+            with open(path, encoding="utf-8", errors="replace") as file:
+                return file.read()
+    return None
+
+
+def ignores_arguments(words: list[str], folder: str) -> bool:
+    """Whether the command is a shell script that surely never looks at its arguments."""
+    text = shell_text(words, folder)
+    return text is not None and not _READS_ARGUMENTS.search(re.sub(r"(?m)^\s*#.*", "", text))
 
 
 def find_command(word: str, folder: str = ".", search_path: str | None = None) -> str:

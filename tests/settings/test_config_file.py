@@ -50,6 +50,8 @@ def test_the_rest_of_a_yaml_file_keeps_its_spelling(tmp_path):
         ("job.yaml", "", "data=2", "Add it to the file"),
         ("job.yaml", "a: [", "a=2", "cannot read"),
         ("job.toml", "a = ", "a=2", "cannot read"),
+        ("job.toml", "a = 1", 'a="null"', "cannot hold"),
+        ("job.toml", "[t]\na = 1\na = 2", "a=2", "cannot read"),
         ("job.py", "a = 1", "a=2", "use args.*"),
     ],
 )
@@ -76,3 +78,51 @@ def test_mistakes_are_named(tmp_path, name, text, change, said):
 )
 def test_an_added_argument_follows_the_style_of_the_others(args, style, expected):
     assert script_args(args.split(), {"args.n": 2, "args.amp": True}, style) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ("run -- python train.py", "run -- python train.py --n 2"),
+        ("run -- trl sft", "run -- trl sft --n 2"),
+        ("A=1 python train.py", "A=1 python train.py --n 2"),
+        ("-u train.py --lr=1", "-u train.py --lr=1 --n=2"),
+        ("-m package.train lr=1", "-m package.train lr=1 n=2"),
+        ("train.py -- file", "train.py --n 2 -- file"),
+    ],
+)
+def test_a_launchers_words_do_not_decide_where_and_how_an_argument_is_added(args, expected):
+    assert script_args(args.split(), {"args.n": 2}, command=True) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("true", "no", False),
+        ("yes", "off", False),
+        ("&on true", "0", False),
+        ('"no"', "yes", "yes"),
+        ("0.1", ".5", 0.5),
+        ("10", "1e3", 1000),
+        ("10", "1_000", 1000),
+        ("10", "auto", "auto"),
+        ("auto", "32", 32),
+        ("???", "32", 32),
+        ("[1]", "[1e-5]", [1e-5]),
+    ],
+)
+def test_a_value_means_to_the_job_what_it_was_meant_to(tmp_path, old, new, expected):
+    found = yaml.safe_load(changed(tmp_path / "job.yaml", f"a: {old}", f"a={new}"))["a"]
+    assert (found, type(found)) == (expected, type(expected))
+
+
+def test_aliases_follow_their_anchor_and_not_each_other(tmp_path):
+    path, text = tmp_path / "job.yaml", "size: &size 32\ntrain: {size: *size}\ntest: [*size]\nother: 32\n"
+    assert yaml.safe_load(changed(path, text, "size=8")) == {"size": 8, "train": {"size": 8}, "test": [8], "other": 32}
+    assert yaml.safe_load(changed(path, text, "test.0=8")) == yaml.safe_load(text) | {"test": [8]}
+
+
+def test_an_error_does_not_quote_the_file(tmp_path):
+    with pytest.raises(InputError, match="line 2: found duplicate key") as raised:
+        changed(tmp_path / "job.yaml", "token: hunter2\ntoken: hunter3\n", "a=1")
+    assert "hunter" not in str(raised.value)

@@ -72,7 +72,7 @@ def install(log: EffectLog) -> None:
     session = sessions.current
     assert session
     # Under `trace` each rank has a spool of its own, and so it gets an equal share.
-    shares = (place.current().ranks_per_node or 1) if session.spec.real_job else 1
+    shares = (place.current().ranks_per_node or 1) if session.spec.real_job and not session.spec.in_trial else 1
     disk = Disk(os.path.join(session.spec.spool, "disk"), bits_per_s / 8 / shares)
     _limit_training_thread(session, disk)
     _limit_fetches(disk, session.timeline.thread)

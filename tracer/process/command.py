@@ -65,7 +65,7 @@ def _trace_command(options: argparse.Namespace, chosen: Settings, claim: Claim) 
     _take(claim.check_for_command, claim)
     given = vars(options) | {"out": str(claim.run.path), "data": [str(path.absolute()) for path in options.data]}
     env = with_hook(os.environ | settings.environment(chosen), options=given)
-    words = [options.script, *settings.script_args(options.args, chosen)]
+    words = [options.script, *settings.script_args(options.args, chosen, command=True)]
     return _ended_by(run_command(find_command(options.script), words, env, claim.run))
 
 

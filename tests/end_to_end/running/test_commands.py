@@ -17,13 +17,20 @@ SWEEPS = {
     "shell": "command: ./commanded.sh\nbase: {ranks_per_node: 2, args.sleep: 0.05}",
     "accelerate": "command: accelerate launch --cpu --num_processes 1 commanded.py",
     "python": "command: [python, commanded.py]\nvary: {args.fail: [false, true]}",
+    "elsewhere": "command: sh -c 'python ../tools/commanded.py --save $OUT; echo after the training'\n"
+    "base: {env.OUT: ../checkpoints/last.pt}",
+    "memory": "command: python commanded.py\nbase: {args.take-mib: 400}\nvary: {memory.limit: [2GiB, 200MiB]}",
     "no_rank": "command: 'true'",
 }
 
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    work, plans = tmp_path_factory.mktemp("commands"), {}
+    work, plans = tmp_path_factory.mktemp("commands") / "work", {}
+    for folder in ("work", "tools", "checkpoints"):
+        work.with_name(folder).mkdir()
+    shutil.copy(SCRIPTS / "commanded.py", work.with_name("tools"))
+    (work.with_name("checkpoints") / "last.pt").write_text("the user's")
     for name in ("commanded.py", "commanded.sh"):
         shutil.copy(SCRIPTS / name, work)
     (work / "checkpoint.txt").write_text("the user's")
@@ -49,6 +56,23 @@ def test_a_shell_script_gets_its_shape_and_arguments_and_ends_with_its_ranks(wor
     assert "time.sleep" in trial["lines"][0]["source"]
 
 
+@pytest.mark.parametrize("name", ["shell", "elsewhere"])
+def test_what_follows_the_training_in_a_shell_script_does_not_run(work, name):
+    assert trials(work, name)[0]["status"] == "ok"
+    assert "after the training" not in (work / f"runs/{name}/trials/c00-r0/logs/rank-00000.log").read_text()
+
+
+def test_the_script_and_the_checkpoints_that_a_shell_script_names_are_guarded(work):
+    assert (work.with_name("checkpoints") / "last.pt").read_text() == "the user's"
+    assert not (work.with_name("tools") / "beside.txt").exists()
+
+
+def test_a_trial_that_needs_more_than_its_memory_limit_fails_as_host_oom(work):
+    roomy, tight = trials(work, "memory")
+    assert roomy["status"] == "ok" and roomy["effective"]["memory.limit"]["applied"], roomy["failure"]
+    assert tight["failure"]["kind"] == "host_oom" and "memory.limit, 200MiB" in tight["failure"]["message"]
+
+
 def test_accelerate_launch(work):
     (trial,) = trials(work, "accelerate")
     assert (trial["status"], trial["ranks"], trial["steps"]) == ("ok", 1, 8), trial["failure"]
@@ -71,13 +95,18 @@ def test_a_command_that_trains_nothing_fails(work):
     [
         ("command: cd src && python train.py", "needs a shell"),
         ("command: LR=1 python train.py", "needs a shell"),
+        ("command: rm -r out; python train.py", "';' needs a shell"),
+        ("command: python train.py >log", "'>' needs a shell"),
+        ("command: |\n  rm -r out\n  python train.py", "a second line needs a shell"),
+        ("command: sh -c 'python train.py'\nargs: []\nvary: {args.lr: [1, 2]}", "ignores its arguments"),
         ("command: train.py", "write python train.py"),
         ("command: no-such-launcher x", "not on PATH"),
+        ("command: no-such-launcher\nvary: {checkout: [., ..]}", "not on PATH"),
         ("command:", "empty"),
         ("command: ls\nmodule: train", "keep one"),
     ],
 )
 def test_a_command_that_cannot_run_is_refused_with_its_line(tmp_path, line, told):
     (tmp_path / "sweep.yaml").write_text(line)
-    with pytest.raises(InputError, match=f"line 1: .*{told}"):
+    with pytest.raises(InputError, match=f"line [13]: .*{told}"):
         plan_from_file(tmp_path / "sweep.yaml")

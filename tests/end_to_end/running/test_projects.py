@@ -18,6 +18,8 @@ def ran(tmp_path_factory):
     for name in ("base", "new"):
         shutil.copytree(SCRIPTS / "hydra_app", work / name)
     (work / "new/pace.py").write_text((work / "base/pace.py").read_text().replace("0.01", "0.06"))
+    with (work / "new/pace.py").open("a") as file:
+        file.write(f"open({str(work / 'base/result.txt')!r}, 'w').close()\n")
     (work / "base/unread.json").write_text('{"size": 1}')
     app = {"script": "train.py", "steps": 4, "warmup": 1, "workdir": "base"}
     checkouts = app | {"workdir": ".", "configs": [{"checkout": "base"}, {"checkout": "new"}], "repeats": "auto"}
@@ -31,6 +33,7 @@ def ran(tmp_path_factory):
         "unread": app | {"config_file": "unread.json", "configs": [{"config.size": 2}]},
         "variables": app | {"configs": [{"env.ALREADY_SET": value} for value in "abc"]},
         "checkouts": checkouts,
+        "beside": app | {"configs": [{"checkout": "../new"}]},
         "again": checkouts | {"out": "runs/checkouts", "run": {"resume": True}},
     }
     with Sandbox() as sandbox:
@@ -68,6 +71,11 @@ def test_two_checkouts_run_in_turn_until_the_slower_one_is_known(ran):
     assert any("the question was settled" in note for note in report["notes"])
     assert not any("missing" in note for note in report["notes"])
     assert compare_runs(run, run, "c00", "c01").lines[0].source == "time.sleep(PAUSE_S)"
+
+
+def test_the_working_folder_is_guarded_while_another_checkout_runs(ran):
+    assert "result.txt" in str(trials(ran.runs / "beside")["c00-r0"])
+    assert not (ran.work / "base/result.txt").exists()
 
 
 def test_resuming_a_settled_run_adds_no_trial(ran):

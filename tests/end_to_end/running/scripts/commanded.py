@@ -10,7 +10,14 @@ import stallscope
 parser = argparse.ArgumentParser()
 parser.add_argument("--sleep", type=float, default=0.01)
 parser.add_argument("--fail", action="store_true")
+parser.add_argument("--save", type=Path)
+parser.add_argument("--take-mib", type=int, default=0)
 args = parser.parse_args()
+if taken := b"x" * (args.take_mib << 20):
+    time.sleep(1)  # long enough to be seen where the limit is only watched
+if args.save:
+    args.save.write_text("overwritten")
+    Path(__file__).with_name("beside.txt").touch()
 if distributed := "RANK" in os.environ:
     import torch
     import torch.distributed as dist

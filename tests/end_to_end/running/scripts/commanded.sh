@@ -1,3 +1,4 @@
 #!/bin/sh
 torchrun commanded.py "$@"
+echo "after the training"
 sleep 600
