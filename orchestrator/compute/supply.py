@@ -32,6 +32,7 @@ class Supply:
     ) -> None:
         self._lost = lost
         self._prospects, self._wait_s, self._embedded_folder = prospects, wait_s, embedded_folder
+        self._starting_s = 0.0  # the time into the wait at which nodes were last seen starting
 
     def reserve(self, plan: Plan, kinds: Collection[str], earlier_hosts: Collection[str]) -> tuple[NodePool, list[str]]:
         """Nodes for as many of the plan's lanes as there is room for, and notes on them.
@@ -42,7 +43,8 @@ class Supply:
         with closing(Demand(nodes_needed(plan), plan.node_type)) as demand:
             while True:
                 waited_s, nodes = time.monotonic() - began, [node for node in live_nodes() if node.id not in self._lost]
-                obstacle = self._shortage(nodes, plan, kinds)
+                if (obstacle := self._shortage(nodes, plan, kinds)) and nodes_are_starting():
+                    self._starting_s = waited_s
                 if obstacle and (obstacle.final or waited_s < self._patience_s(obstacle)):
                     wanted = self._least_resources(nodes, plan, waited_s)
                 else:
@@ -61,9 +63,11 @@ class Supply:
     def _patience_s(self, obstacle: Obstacle) -> float:
         if self._wait_s is not None:
             return self._wait_s
-        if obstacle.will_pass or nodes_are_starting():
+        if obstacle.will_pass:
             return DUE_NODES_S
-        return 0 if self._prospects.due else UNKNOWN_NODES_S * (1 + obstacle.final)
+        if self._prospects.due and not self._starting_s:
+            return 0
+        return min(DUE_NODES_S, self._starting_s + UNKNOWN_NODES_S * (1 + obstacle.final))
 
     def _shortage(self, nodes: list[ClusterNode], plan: Plan, kinds: Collection[str]) -> Obstacle | None:
         prospects, needed = self._prospects, nodes_needed(plan)
@@ -91,7 +95,7 @@ class Supply:
         """Where nothing says whether the cluster can have GPUs, an autoscaler is asked for them first."""
         has_gpus = any(node.gpus for node in nodes) or self._prospects.gpus
         if has_gpus is None:
-            has_gpus = waited_s < UNKNOWN_NODES_S or nodes_are_starting()
+            has_gpus = waited_s < self._starting_s + UNKNOWN_NODES_S
         return {"GPU": gpus_needed(plan)} if has_gpus and gpus_needed(plan) else {"CPU": 1}
 
     def _first_free(self, options: list[list[ClusterNode]], plan: Plan) -> NodePool | None:

@@ -22,7 +22,8 @@ CLUSTER = {
     "max_workers": 2,
     "idle_timeout_minutes": 0.1,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # Ray's wheel lacks the defaults of the type fake_multinode
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
@@ -30,6 +31,11 @@ CLUSTER = {
         "head_node_id": HEAD_ID,
     },
     "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    "upscaling_speed": 1.0,
+    **{f"{kind}_commands": [] for kind in ("initialization", "setup", "head_setup", "worker_setup")},
+    **{f"{kind}_start_ray_commands": [] for kind in ("head", "worker")},
     "head_node_type": "ray.head.default",
     "available_node_types": {
         "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
@@ -70,6 +76,7 @@ def story(tmp_path_factory):
         seen.refused = sandbox.run(*command, cwd=work / "project", env=env)
         seen.done = sandbox.run(*command, cwd=work / "project", env=env | {"RAY_JOB_HEADERS": '{"X-Gate": "open"}'})
         wait_until(lambda: raylets() == 1, 60)
+        seen.log = "".join(path.read_text()[-3000:] for path in Path(home).glob("ray/session_latest/logs/monitor.*"))
         sandbox.inner(proxy).kill()
         seen.faults = proxy.stdout.read().split()
     return seen
@@ -78,7 +85,7 @@ def story(tmp_path_factory):
 def test_a_cpu_head_asks_for_a_gpu_worker_runs_there_and_lets_it_go(story):
     assert story.done.returncode == 0, story.done.stderr
     assert story.nodes_before == 1 and "waiting for GPU workers" in story.done.stderr
-    assert trials(story.work / "run")["c00-r0"]["ranks"] == 2
+    assert trials(story.work / "run")["c00-r0"]["ranks"] == 2, story.log
     assert [seen["env"]["CUDA_VISIBLE_DEVICES"] for seen in facts(story.work / "facts")] == ["0,1", "0,1"]
 
 
