@@ -34,15 +34,15 @@ def attempt_of(trial: StoredTrial, budget: Budget | None) -> Attempt | None:
         return None
     host = records[rank].get("host", "")
     began = _by_host(((each.get("host", ""), each["started_ns"]) for each in records.values()), "min")
-    ended = _last_seen(trial)
     parts, hangs = dict.fromkeys(WALL_PARTS, 0.0), read_hangs(trial.folder)
-    first_ns = last_ns = began[host]
+    first_ns = last_ns = reached_ns = began[host]
     if budget:
         first_ns, last_ns, reached_ns = _measured_span(trial, rank, budget)
-        ended[host] = max(ended[host], reached_ns)
         parts |= _in_steps(budget, (last_ns - first_ns) / 1e9, hangs)
     if trial.window:
         return Attempt(parts, {}, {})
+    ended = _last_seen(trial)
+    ended[host] = max(ended[host], reached_ns)
     after_s = (ended[host] - last_ns) / 1e9
     stuck = next((hang for hang in hangs if not hang.recovered), None)
     if stuck:

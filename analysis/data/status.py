@@ -53,7 +53,7 @@ def _by_records(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
         return Outcome("failed", _crash(failed)) if failed else Outcome("ok")
     supervised = any("supervisor" in record for record in unended) or trial.live.is_dir()
     if supervised and is_running(trial, unended):
-        return Outcome("failed", _crash(failed)) if failed else Outcome("running")
+        return Outcome("running")  # any that have failed lost a peer, whose own end is not known yet
     return Outcome("failed", _vanished(unended, whole_job=not failed) if supervised else _unfinished(unended[0]))
 
 

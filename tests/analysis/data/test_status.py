@@ -30,6 +30,7 @@ LOST_PEER = failed("Connection closed by peer")
         ([FINISHED, FINISHED], ("ok",)),
         ([FINISHED, ALIVE], ("running",)),
         ([SILENT, ALIVE], ("running",)),
+        ([LOST_PEER, ALIVE], ("running",)),
         ([ALIVE_HERE], ("running",)),
         ([PID_REUSED], ("failed", "killed", None, None)),
         ([SILENT, SILENT], ("failed", "killed", None, None)),

@@ -10,6 +10,7 @@ from benchmarks import synthetic
 from stallscope.analysis.data.window import parse_window
 from stallscope.cli.app import app
 from stallscope.errors import InputError
+from stallscope.store.files import read_json, write_json
 from tests.support import made_up
 
 
@@ -38,6 +39,13 @@ def test_the_commands_take_it_and_two_windows_can_be_compared(run):
     assert printed("predict", "--without", "network")["step_ms"] == pytest.approx(50)
     early, late = stallscope.load(run, "0-49"), stallscope.load(run, "50-99")
     assert early.compare(late)["delta_ms"]["compute"] == pytest.approx(20)
+
+
+def test_a_window_of_a_job_that_recorded_no_end_has_its_wall_time(tmp_path):
+    run = made_up.write(tmp_path / "run", made_up.Job(jitter=(0,) * 100))
+    for path in run.glob("trials/*/ranks/*.json"):
+        write_json(path, read_json(path) | {"started_ns": 0})
+    assert stallscope.load(run, "50-99").report["trials"][0]["wall_s"]["total"] > 0
 
 
 def test_each_hosts_samples_are_cut_by_its_own_clock(tmp_path):
