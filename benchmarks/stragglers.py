@@ -7,6 +7,7 @@ its `straggler` time. The exit code is 1 if a recording with a known answer gets
 
 import argparse
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -40,6 +41,7 @@ WORK = {"forward-compute": "forward", "backward-compute": "backward", "optimizer
 COLLECTIVES = {
     "params-all-gather": ("all_gather", "dp"),
     "grads-reduce-scatter": ("reduce_scatter", "dp"),
+    "separate-grads-all-reduce": ("all_reduce", "dp"),
     "embedding-grads-all-reduce": ("all_reduce", "embedding"),
     "layernorm-grads-all-reduce": ("all_reduce", "tp"),
     "optimizer-clip-main-grad": ("all_reduce", "world"),
@@ -48,12 +50,13 @@ COLLECTIVES = {
     "backward-send": ("send", "pp"),
     "backward-recv": ("recv", "pp"),
 }
+_MESSAGE = "(?:forward|backward)-(?:send|recv)"
 
 
 def convert(trace: Path, out: Path) -> None:
     """The recordings have sampled steps, which are laid end to end, and one rank of each tensor-parallel group."""
     meta = yaml.safe_load(trace.with_name(trace.name.replace("trace-", "meta-", 1)).with_suffix(".yaml").read_text())
-    ops = _operations(trace)
+    ops = _without_empty_messages(_operations(trace))
     places = ops.groupby("rank")[["dp_rank", "stage"]].first()
     groups = _groups(places)
     configs = [{"id": "c00", "settings": {}}]
@@ -83,12 +86,40 @@ def convert(trace: Path, out: Path) -> None:
 def _operations(trace: Path) -> pd.DataFrame:
     """In order of time, with steps numbered from 0, and `start` and `end` in nanoseconds from the first."""
     ops = pd.read_parquet(trace).astype({"optype": str, "rank": int, "stage": int, "dp_rank": int})
+    batches = {name: re.findall(_MESSAGE, name) or [name] for name in ops["optype"].unique()}  # one name may hold two
+    ops = ops.assign(optype=ops["optype"].map(batches)).explode("optype", ignore_index=True).astype({"optype": str})
+    if unknown := sorted(set(ops["optype"]) - WORK.keys() - COLLECTIVES.keys()):
+        raise SystemExit(f"{trace} has the unknown operation {unknown[0]!r}: add it to WORK or COLLECTIVES")
     ops["step"] = ops["step"].rank(method="dense").astype(int) - 1
     start = (ops["start_ts"].astype(float) * 1e9).astype("int64")
     start -= start.groupby(ops["step"]).transform("min")
     end = start + (ops["duration"].astype(float) * 1e9).astype("int64")
     began = ops["step"].map(end.groupby(ops["step"]).max().cumsum().shift(fill_value=0))
     return ops.assign(start=start + began, end=end + began).sort_values(["start", "end"], ignore_index=True)
+
+
+def _without_empty_messages(ops: pd.DataFrame) -> pd.DataFrame:
+    """An interleaved schedule also records sends and receives that had no peer, which would put the others out of step.
+
+    They come before a step's first pass, after its last, or at either end of the model. The rest each have a pass.
+    """
+    last, empty = ops["gmc"].max(), []
+    direction, _, action = (part for _, part in ops["optype"].str.partition("-").items())
+    chosen = direction.isin(["forward", "backward"])
+    start, middle, chunk = (each.to_numpy() for each in (ops["start"], (ops["start"] + ops["end"]) // 2, ops["gmc"]))
+    actions = action.to_numpy()
+    for (_, _, way), rows in ops[chosen].groupby(["rank", "step", direction[chosen]]).groups.items():
+        passes, sends, receives = (rows.to_numpy()[actions[rows] == each] for each in ("compute", "send", "recv"))
+        inlet, outlet = (0, last) if way == "forward" else (last, 0)
+        # Sends are counted from the first pass and receives from the last, since the first receive may be missing.
+        for messages, paired, edge, sign in ((sends, passes, outlet, 1), (receives[::-1], passes[::-1], inlet, -1)):
+            has_peer = chunk[paired] != edge
+            if len(paired) and len(messages) > has_peer.sum():
+                inside = messages[sign * start[messages] > sign * middle[paired[0]]]
+                if len(inside) > has_peer.sum():
+                    inside = inside[: len(paired)][has_peer[: len(inside)]]
+                empty += np.setdiff1d(messages, inside).tolist()
+    return ops.drop(index=empty)
 
 
 def _groups(places: pd.DataFrame) -> dict[str, Group]:
@@ -156,7 +187,8 @@ def answer(run: Path) -> dict[str, Any]:
     trial = build_report(run)["trials"][0]
     verdict, step_ms = trial["verdict"], trial["step_ms"]
     found = {key: verdict[key] for key in ("cause", "rank", "stage")}
-    found["slowdown"] = round(step_ms / (step_ms - trial["budget_ms"]["straggler"]), 3)
+    lost_ms = trial["budget_ms"]["straggler"]
+    found["slowdown"] = None if lost_ms is None else round(step_ms / (step_ms - lost_ms), 3)
     return found | {"findings": [finding["kind"] for finding in trial["findings"]], "summary": verdict["summary"]}
 
 

@@ -1,7 +1,9 @@
 """ByteDance's recordings of pipelined GPU jobs, and made-up ones in their format, through the ordinary analysis."""
 
 import random
+from itertools import product
 from pathlib import Path
+from statistics import mean, median
 
 import pandas as pd
 import pytest
@@ -73,3 +75,72 @@ def test_uneven_lengths_in_a_recording_name_no_rank(tmp_path, stages, replicas):
     assert (found["cause"], found["rank"], found["stage"]) == ("straggler", None, None)
     assert "uneven_work" in found["findings"]
     assert found["slowdown"] == pytest.approx(step_ms / (30 * (4 + stages - 1) + 4), rel=0.05)
+
+
+def interleaved_recording(folder, stages, chunks, length, replicas=4, tensor=2, microbatches=4, steps=20):
+    """All forward passes and then all backward passes, each between a receive and a send, if only with no peer.
+
+    Returns the file, and by how much the steps are longer than with micro-batches of the mean length.
+    """
+    rng, rows, lengths, last = random.Random(0), [], [], stages * chunks - 1
+
+    def note(replica, stage, optype, start, end, chunk=-1):
+        rows.append(
+            (replica, stage, (stage * replicas + replica) * tensor, 7 * step, optype, start, end - start, chunk)
+        )
+        clock[replica, stage] = end
+
+    for step in range(steps):
+        clock, sent = dict.fromkeys(product(range(replicas), range(stages)), 0.0), {}
+        for replica, (way, seconds, onward) in product(range(replicas), (("forward", 0.1, 1), ("backward", 0.2, -1))):
+            for chunk, microbatch in product(range(last + 1)[::onward], range(microbatches)):
+                place = replica, chunk % stages
+                arrived = max(clock[place], sent.get((replica, way, chunk - onward, microbatch), 0)) + 1e-4
+                if stages > 1 and (way, chunk, microbatch) != ("forward", 0, 0):
+                    note(*place, f"{way}-recv", clock[place], arrived)
+                lengths.append(length(replica, chunk % stages, step, microbatch))
+                note(*place, f"{way}-compute", arrived, arrived + seconds * lengths[-1] * rng.gauss(1, 0.01), chunk)
+                sent[replica, way, chunk, microbatch] = clock[place]
+                if stages > 1:
+                    note(*place, f"{way}-send", clock[place], clock[place] + 1e-4)
+        for optype in ("grads-reduce-scatter", "separate-grads-all-reduce", "optimizer-clip-main-grad"):
+            before = dict(clock)
+            for replica, stage in before:
+                last_in = max(at for (_, other), at in before.items() if other == stage or "clip" in optype)
+                note(replica, stage, optype, before[replica, stage], last_in + 1e-3)
+        for place, at in dict(clock).items():
+            note(*place, "optimizer", at, at + 0.01 * rng.gauss(1, 0.05))
+    ops = pd.DataFrame(rows, columns=["dp_rank", "stage", "rank", "step", "optype", "start_ts", "duration", "gmc"])
+    ops.astype({"start_ts": "float32", "duration": "float32"}).to_parquet(folder / "trace-X.parquet")
+    sizes = f"pp_size: {stages}\nvpp_size: {chunks}\nworld_size: {stages * replicas * tensor}\n"
+    (folder / "meta-X.yaml").write_text(sizes)
+    even = 0.3 * median(lengths) if len(set(lengths)) < 3 else 0.3 * mean(lengths)
+    ends = (ops["start_ts"] + ops["duration"]).groupby(ops["step"]).max()
+    return folder / "trace-X.parquet", ends.mean() / (even * (chunks * microbatches + stages - 1) + 0.013)
+
+
+def long_tailed(replica, stage, step, microbatch):
+    return random.Random(f"{replica} {step} {microbatch}").lognormvariate(0, 0.5)
+
+
+def one_slow_rank(replica, stage, step, microbatch):
+    return 2 if (replica, stage) == (1, 0) else 1
+
+
+@pytest.mark.parametrize(("stages", "chunks"), [(1, 1), (2, 3), (4, 2)])
+@pytest.mark.parametrize(("length", "rank"), [(long_tailed, None), (one_slow_rank, 2)])
+def test_recordings_of_other_shapes(tmp_path, stages, chunks, length, rank):
+    trace, slowdown = interleaved_recording(tmp_path, stages, chunks, length)
+    stragglers.convert(trace, tmp_path / "run")
+    found = stragglers.answer(tmp_path / "run")
+    assert (found["cause"], found["rank"], found["stage"]) == ("straggler", rank, None)
+    assert found["slowdown"] == pytest.approx(slowdown, rel=0.05)
+    alike = load_run(tmp_path / "run").trials[0].frame("collectives").groupby(["group", "seq"], observed=True)
+    assert (alike.size() == alike["group_size"].first()).all()
+
+
+def test_an_unknown_operation_is_named(tmp_path):
+    trace, _ = interleaved_recording(tmp_path, 1, 1, one_slow_rank, steps=1)
+    pd.read_parquet(trace).replace({"optype": {"optimizer": "update"}}).to_parquet(trace)
+    with pytest.raises(SystemExit, match="unknown operation 'update'"):
+        stragglers.convert(trace, tmp_path / "run")
