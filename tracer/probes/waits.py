@@ -84,10 +84,10 @@ class Waits:
     def begin(self, wait: Wait) -> Wait:
         """Start a wait, or go on with a paused one."""
         timeline = self._timeline
+        wait.total_before = timeline.totals[COMM]  # first: a garbage collection within the switch already adds to it
         wait.resumed = timeline.switch(COMM)
         now, totals = timeline.since, timeline.totals
         wait.start_ns, wait.lead_ns = now, max(0, now - self._ended_at - wait.exposed_ns)
-        wait.total_before = totals[COMM]
         wait.model_ns = totals[FORWARD] + totals[LOSS] + totals[BACKWARD] + totals[OPTIMIZER]
         if self._watching and now - self._threads_read_at > 2 * SHORT_NS:
             self.threads.advance()

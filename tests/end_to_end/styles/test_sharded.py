@@ -20,6 +20,7 @@ VARIANTS = {
     "hsdp": (4, {"fsdp2", "hsdp"}, {"copies": "replicate", "shards": "shard"}, FSDP | {("backward", "all_reduce")}),
     "tensor": (2, {"tensor"}, {"tp": "tensor"}, {("forward", "all_reduce")}),
     "fsdp2-tensor": (4, {"fsdp2", "tensor"}, {"dp": "shard", "tp": "tensor"}, FSDP | {("forward", "all_reduce")}),
+    "experts": (2, set(), {}, {("forward", "all_reduce")}),
     "zero": (2, {"ddp", "zero"}, {None: "replicate"}, {("backward", "gradients"), ("optimizer", "broadcast")}),
     "by-hand": (2, set(), {}, BY_HAND),
     "compiled": (2, set(), {}, {("forward", "all_reduce")}),

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 from stallscope.schema.spool import COLLECTIVE_ROW
 from stallscope.tracer.probes.groups import Collective
 from stallscope.tracer.probes.waits import Wait, Waits
+from stallscope.tracer.recording.timeline import COMM, GC, Timeline
 
 
 def test_a_wait_for_two_collectives_goes_to_the_later_one_and_each_value_to_its_column():
@@ -20,3 +21,16 @@ def test_a_wait_for_two_collectives_goes_to_the_later_one_and_each_value_to_its_
     sizes = {"payload_bytes": 11, "wire_bytes": 21}
     assert timed == {"channel": 2, "phase": 3, "seq": 7, "peer": 5, "launch_time_ns": 31, **sizes, **times}
     assert [covered[name] for name in ("seq", *times)] == [1, 100, 0, 0, 0, 0, 50]
+
+
+def test_a_garbage_collection_as_a_wait_begins_loses_none_of_it():
+    class Interrupted(Timeline):
+        def switch(self, phase):
+            ended = super().switch(phase)
+            if phase == COMM:
+                super().switch(super().switch(GC))
+            return ended
+
+    waits = Waits(SimpleNamespace(timeline=(timeline := Interrupted()), record={}, before_step_is_stored=[]))
+    waits.pause(wait := waits.begin(Wait()))
+    assert wait.exposed_ns == timeline.totals[COMM] > 0

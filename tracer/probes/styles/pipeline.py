@@ -21,6 +21,7 @@ from .style import Probes, Style
 _EMPTY_ROW = dict.fromkeys(COLLECTIVE_ROW, 0)
 
 _Pass = tuple[str, int, int, int]  # its kind, stage, micro-batch and start
+_Recorded = tuple[_Pass, tuple[int, ...], int]  # with its row, and that row's index
 
 
 class Pipeline(Style):
@@ -31,7 +32,7 @@ class Pipeline(Style):
     def __init__(self, guard: Guard, probes: Probes) -> None:
         super().__init__(guard, probes)
         self._batches_counted_samples = probes.forward.batches_counted_samples
-        self._latest: tuple[_Pass, tuple[int, ...]] | None = None  # with its row
+        self._latest: _Recorded | None = None
 
     def install(self, module: Any) -> None:
         patch, stage = self.guard.patch, module._PipelineStageBase
@@ -101,12 +102,12 @@ class Pipeline(Style):
         values = {"stage": stage, "microbatch": microbatch, "start_ns": start, "duration_ns": timeline.since - start}
         columns = {PASS_IN_COLLECTIVE_ROW[name]: value for name, value in values.items()}
         row = collective_row(_EMPTY_ROW | columns | {"channel": ~PASS_KINDS.index(kind)})
+        self._latest = begun, row, len(timeline.collectives)
         timeline.collectives.append(row)
-        self._latest = begun, row
 
-    def _computed_loss(self, latest: tuple[_Pass, tuple[int, ...]], result: Any) -> None:
+    def _computed_loss(self, latest: _Recorded, result: Any) -> None:
         """The loss belongs to the forward pass before it."""
-        (begun, row), rows = latest, self.timeline.collectives
-        if begun[0] == "forward" and row in rows:
-            rows.remove(row)
+        (begun, row, index), rows = latest, self.timeline.collectives
+        if begun[0] == "forward" and rows[index : index + 1] == [row]:
+            del rows[index]
             self._passed(begun, result)

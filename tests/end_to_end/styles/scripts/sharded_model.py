@@ -119,6 +119,8 @@ match args.variant:
         both = mesh("dp", "tp")
         split(both["tp"])
         train(shard(both["dp"]))
+    case "experts":  # split as for tensor parallelism, over a dimension whose name says otherwise
+        train(split(mesh("ep")))
     case "zero":
         net = DistributedDataParallel(model)
         train(net, ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=0.01))
