@@ -35,9 +35,10 @@ class Mesh:
 def read_collectives(layout: Layout, *, mesh: bool = False) -> pd.DataFrame:
     """The table is large, so it is read with only the columns that the job's styles, or else `mesh`, call for."""
     if mesh or (layout.groups and layout.styles - _IN_LOCK_STEP):
-        return layout.trial.measures("collectives", without=["phase", "peer"])
-    timing = ["start_ns", "launch_time_ns", "model_ns"]
-    return layout.trial.measures("collectives", without=["phase", "peer", "wire_bytes", *timing])
+        without = ["phase", "peer"]
+    else:
+        without = ["phase", "peer", "wire_bytes", "start_ns", "launch_time_ns", "model_ns"]
+    return layout.with_unique_groups(layout.trial.measures("collectives", without=without))
 
 
 def is_mesh(layout: Layout, collectives: pd.DataFrame) -> bool:
@@ -72,7 +73,7 @@ def attribute(
     path = mesh_path.follow(arrivals, model_ms)
     in_flight = (arrivals.end - arrivals.ready).astype(np.float32)
     matched = replace(matched, on_path=path.rows, in_flight_ms=in_flight, ended_ms=arrivals.end)
-    stages = stages_of(layout, grid, own, recorded, matched)
+    stages = stages_of(layout, grid, own, recorded, matched, rows)
     charges = mesh_path.charge(own, recorded, model_ms, path, matched, stages)
     lengths = (stored["step"] + validation).mean(axis=0, dtype=float)
     lengths -= np.bincount(charges["step"], charges.pop("validation"))

@@ -153,12 +153,17 @@ def _split_compute(compute: np.ndarray, stalls: Parts, stages: Stages) -> Parts:
         found = found + hidden
         kept = np.minimum(found, even)
         bubble = np.minimum(found - kept, stages.bubble_ms)
-    elif stages.sends:  # the schedule is unknown, but the path shows how many passes had to follow one another
+    elif stages.message_ms is not None:
+        # The schedule is unknown, but the path shows how many passes had to follow one another. A first stage spends
+        # the bubble waiting for messages, so a job whose ranks hardly do is no pipeline.
         bubble = np.clip((compute * _ratio(even, stages.compute_ms)).sum(axis=0) - kept, 0, found - kept)
+        bubble = np.minimum(bubble, stages.message_ms)
     slowness = compute * (np.maximum(1 - _ratio(even, stages.compute_ms), 0) + np.finfo(np.float32).eps)
     share = _ratio(compute, compute.sum(axis=0))
     parts = {"compute": share * kept, "straggler": _ratio(slowness, slowness.sum(axis=0)) * (found - kept - bubble)}
-    return parts | ({"pipeline_bubble": share * bubble} if stages.bubble_ms is not None or stages.sends else {})
+    if stages.bubble_ms is not None or stages.message_ms is not None:
+        parts["pipeline_bubble"] = share * bubble
+    return parts
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from .persistence import persistence
 from .schedule import Lengths, Schedule, schedule_of
 
 _IN_STEP = 0.8  # the correlation of two passes of a micro-batch. They run at different times, so noise gives little
+_LEAST_SPREAD = 0.05  # of a pass's length. On a GPU, where there is little noise, any small difference correlates
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Balance:
 class Stages:
     compute_ms: np.ndarray
     paces_ms: np.ndarray  # what each rank would compute at its peers' pace
-    sends: bool  # ranks pass messages to each other
+    message_ms: np.ndarray | None  # per step: the most that a rank waited for sends and receives; None without any
     bubble_ms: np.ndarray | None = None  # per step; None without a recorded schedule
     balance: Balance | None = None
 
@@ -51,8 +52,9 @@ class Stages:
         return self.paces_ms.mean(axis=0)
 
 
-def stages_of(layout: Layout, grid: Grid, own: Parts, recorded: Parts, rows: Matched) -> Stages:
-    sends = "recv" in rows.kinds[np.unique(rows.kind)]
+def stages_of(layout: Layout, grid: Grid, own: Parts, recorded: Parts, rows: Matched, waits: pd.DataFrame) -> Stages:
+    """`waits` are the rows of the collectives table, `in_order`."""
+    message_ms = _message_ms(grid, rows)
     optimizer = recorded.get("optimizer", np.zeros(grid.shape, np.float32))
     # Along a path, the optimizer counts in the step in which it ran.
     compute = np.maximum(own["compute"] - np.roll(optimizer, 1, axis=1) + optimizer, 0).astype(float)
@@ -60,8 +62,8 @@ def stages_of(layout: Layout, grid: Grid, own: Parts, recorded: Parts, rows: Mat
     paces, behind = np.zeros(grid.shape), np.zeros(len(held), bool)
     for peers in _peers(layout, grid, held):
         paces[peers], behind[peers] = _pace(compute[peers])
-    if not all(held) or (passes := _passes(layout, grid)).empty:
-        return Stages(compute, paces, sends)
+    if not all(held) or (passes := _passes(layout, grid, waits)).empty:
+        return Stages(compute, paces, message_ms)
 
     schedule = _schedule(layout, grid, held, passes, rows)
     mean, pace = compute.mean(axis=1), paces.mean(axis=1)
@@ -76,7 +78,7 @@ def stages_of(layout: Layout, grid: Grid, own: Parts, recorded: Parts, rows: Mat
     try:
         equal_ms, usual_ms, slowed_ms = map(schedule.step_ms, (equal, usual, slowed))
     except ValueError:
-        return Stages(compute, paces, sends)
+        return Stages(compute, paces, message_ms)
     stage_ms = defaultdict[int, float](float)
     for each in (each for order in schedule.orders for each in order):
         stage_ms[each.stage] += usual[each.stage, each.kind]
@@ -92,7 +94,15 @@ def stages_of(layout: Layout, grid: Grid, own: Parts, recorded: Parts, rows: Mat
     )
     even = paces.mean(axis=0)
     bubble = max(equal_ms - schedule.busy_ms(equal), 0) * even / max(even.mean(), 1e-9)
-    return Stages(compute, paces, sends, bubble, balance)
+    return Stages(compute, paces, message_ms, bubble, balance)
+
+
+def _message_ms(grid: Grid, rows: Matched) -> np.ndarray | None:
+    if "recv" not in rows.kinds[np.unique(rows.kind)]:
+        return None
+    messages = np.isin(rows.kinds, ("send", "recv"))[rows.kind]
+    cells = rows.rank[messages].astype(np.int64) * len(grid.steps) + rows.step[messages]
+    return grid.total(cells, rows.exposed_ms[messages]).max(axis=0)
 
 
 def _peers(layout: Layout, grid: Grid, held: list[tuple[int, ...]]) -> list[np.ndarray]:
@@ -118,14 +128,29 @@ def _pace(compute: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.clip(np.median(means[~behind]), others.min(axis=0), others.max(axis=0)), behind
 
 
-def _passes(layout: Layout, grid: Grid) -> pd.DataFrame:
-    """The passes of the measured steps, with ranks and steps as positions."""
-    passes = layout.trial.measures("passes", without=["start_ns"])
+def _passes(layout: Layout, grid: Grid, waits: pd.DataFrame) -> pd.DataFrame:
+    """The passes of the measured steps, without the waits inside them, and with ranks and steps as positions."""
+    passes = layout.trial.measures("passes")
     if "duration_ns" not in passes:
         return passes[:0]
     cells = grid.cells(passes)
     rank, step = np.divmod(cells, len(grid.steps))
-    return passes.assign(rank=rank, step=step)[cells >= 0]
+    working = np.maximum(passes["duration_ns"].to_numpy() - _waited_ns(passes, waits), 0)
+    return passes.assign(rank=rank, step=step, duration_ns=working)[cells >= 0]
+
+
+def _waited_ns(passes: pd.DataFrame, waits: pd.DataFrame) -> np.ndarray:
+    """Within each pass. A wait belongs where its middle lies, so that rounding cannot move one into a pass."""
+    waited, exposed = np.zeros(len(passes), np.int64), waits["exposed_ns"].to_numpy(np.int64)
+    middle, of_rank = waits["start_ns"].to_numpy() + exposed // 2, waits.groupby("rank").indices
+    began, duration = passes["start_ns"].to_numpy(), passes["duration_ns"].to_numpy()
+    for rank, own in passes.groupby("rank").indices.items():
+        if rank in of_rank:
+            rows = of_rank[rank][np.argsort(middle[of_rank[rank]])]
+            so_far = np.append(0, exposed[rows].cumsum())
+            before, after = (so_far[np.searchsorted(middle[rows], began[own] + at)] for at in (0, duration[own]))
+            waited[own] = after - before
+    return waited
 
 
 def _schedule(layout: Layout, grid: Grid, held: list[tuple[int, ...]], passes: pd.DataFrame, rows: Matched) -> Schedule:
@@ -143,7 +168,7 @@ def _schedule(layout: Layout, grid: Grid, held: list[tuple[int, ...]], passes: p
 def _lengths(passes: pd.DataFrame, in_passes_ms: np.ndarray, steps: int) -> Lengths:
     """The mean pass of each stage and kind, scaled so that each rank's passes add up to `in_passes_ms` a step.
 
-    That takes out the waits for collectives inside the passes, and the lead of a slow rank.
+    That takes out the lead of a slow rank.
     """
     rank, duration = passes["rank"].to_numpy(), passes["duration_ns"].to_numpy(float)
     scale = in_passes_ms * steps / np.maximum(np.bincount(rank, duration, len(in_passes_ms)), 1e-9)
@@ -156,6 +181,8 @@ def _lengths_go_together(passes: pd.DataFrame, pipeline_of: list[str | None]) ->
     rank, step, stage, microbatch = (passes[name] for name in ("rank", "step", "stage", "microbatch"))
     duration, forward = passes["duration_ns"].astype(float), passes["kind"] == "forward"
     longer = duration - duration.groupby([rank, step, stage, passes["kind"]], observed=True).transform("mean")
+    if longer[forward].std() < _LEAST_SPREAD * duration[forward].mean():
+        return False
     pipeline = pd.Series(pd.factorize(pd.Series(pipeline_of), use_na_sentinel=False)[0][rank], passes.index)
     own = longer.groupby([rank, step, stage, microbatch, forward]).sum().unstack()
     onward = longer[forward].groupby([pipeline, step, microbatch, stage]).mean().unstack()

@@ -1,12 +1,18 @@
 """How a trial's job is spread over its ranks: its parallel styles, process groups and pipeline stages."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
+import pandas as pd
 
 from stallscope.schema.parallel import Group, Pipeline, ShardedModel
 
 from .trial import StoredTrial
+
+_CONTEXT_PARALLEL = ("cp", "context")  # the names of that dimension in a mesh. Nothing else shows what it is for
 
 
 @dataclass(frozen=True)
@@ -20,12 +26,45 @@ class Layout:
     @cached_property
     def groups(self) -> dict[str, Group]:
         """By the process group's name in the collectives table."""
-        return {name: group for record in self.trial.ranks.values() for name, group in record.get("groups", {}).items()}
+        return {self._unique(name, rank): group for rank, name, group in self._memberships()}
+
+    def _memberships(self) -> Iterator[tuple[int, str, Group]]:
+        for rank, record in self.trial.ranks.items():
+            yield from ((rank, name, group) for name, group in record.get("groups", {}).items())
+
+    @cached_property
+    def _shared_names(self) -> set[str]:
+        """Some versions of torch give one name to all the groups of a `split_group`, which makes a mesh's on NCCL."""
+        first = defaultdict(set)
+        for _, name, group in self._memberships():
+            first[name].update(group["ranks"][:1])
+        return {name for name, ranks in first.items() if len(ranks) > 1}
+
+    def _unique(self, stored: str, rank: int) -> str:
+        """A rank's name for a group, or for the messages within one, as a name that no other group has."""
+        name, colon, ends = stored.partition(":")
+        if name not in self._shared_names or not (group := self.trial.ranks.get(rank, {}).get("groups", {}).get(name)):
+            return stored
+        return f"{name}@{group['ranks'][0]}{colon}{ends}"
+
+    def with_unique_groups(self, collectives: pd.DataFrame) -> pd.DataFrame:
+        """The collectives table, with the names that `groups` has."""
+        if not self._shared_names or collectives.empty:
+            return collectives
+        stored = collectives["group"].array
+        count = len(stored.categories)
+        codes, pairs = pd.factorize(collectives["rank"].to_numpy(np.int64) * count + stored.codes)
+        names = pd.Categorical([self._unique(stored.categories[pair % count], pair // count) for pair in pairs])
+        return collectives.assign(group=names.take(codes))
 
     @cached_property
     def pipelines(self) -> dict[int, Pipeline]:
         """By rank."""
-        return {rank: pipeline for rank, record in self.trial.ranks.items() if (pipeline := record.get("pipeline"))}
+        found = {rank: each.copy() for rank, record in self.trial.ranks.items() if (each := record.get("pipeline"))}
+        for rank, pipeline in found.items():
+            if "group" in pipeline:
+                pipeline["group"] = self._unique(pipeline["group"], rank)
+        return found
 
     @property
     def sharded_models(self) -> list[ShardedModel]:
@@ -51,12 +90,15 @@ class Layout:
     def sample_weights(self) -> dict[int, float]:
         """For the ranks that do not have samples of their own: the share of their samples that counts for the job.
 
-        The ranks of a tensor-parallel group see the same samples, and so does each stage of a pipeline.
+        The ranks of a tensor- or context-parallel group see the same samples, and so does each stage of a pipeline.
         """
         weights: dict[int, float] = defaultdict(lambda: 1.0)
         for group in self.groups.values():
             if group.get("role") == "tensor":
                 weights |= dict.fromkeys(group["ranks"], 1 / len(group["ranks"]))
+        split = (group["ranks"] for group in self.groups.values() if group.get("name") in _CONTEXT_PARALLEL)
+        for rank, size in {rank: len(ranks) for ranks in split for rank in ranks}.items():
+            weights[rank] /= size
         for rank, pipeline in self.pipelines.items():
             weights[rank] *= 0 in pipeline["stages"]
         return dict(weights)

@@ -1,5 +1,6 @@
 """Played jobs with several groups, and pipelines, whose answers are known."""
 
+import json
 import random
 
 import numpy as np
@@ -106,7 +107,17 @@ def test_only_the_exposed_part_of_a_prefetch_is_network(tmp_path, transfer_ms, s
     assert trial["network"]["bus_bits_per_s"] == near(8e9 / transfer_ms, rel=0.01)
 
 
-def pipeline_run(path, stages=4, replicas=1, microbatches=8, pace=lambda *_: 1, link_ms=0.01, first=(), **kept):
+def pipeline_run(
+    path,
+    stages=4,
+    replicas=1,
+    microbatches=8,
+    pace=lambda *_: 1,
+    link_ms=0.01,
+    first=(),
+    before_first_pass=None,
+    **kept,
+):
     """A pass takes 10 ms forward and 20 ms backward, times `pace(rank, step, microbatch)`."""
     groups = {f"pp{at * stages}": {"ranks": list(range(at * stages, (at + 1) * stages))} for at in range(replicas)}
     groups |= {f"dp{at}": {"ranks": list(range(at, replicas * stages, stages)), "name": "dp"} for at in range(stages)}
@@ -116,7 +127,10 @@ def pipeline_run(path, stages=4, replicas=1, microbatches=8, pace=lambda *_: 1, 
             return (10 if kind == "forward" else 20) * pace(rank, step, microbatch)
 
         yield from (action for who, action in first if who == rank)
-        yield from one_f_one_b(rank, groups[f"pp{rank - rank % stages}"]["ranks"], microbatches, length, link_ms)
+        for action in one_f_one_b(rank, groups[f"pp{rank - rank % stages}"]["ranks"], microbatches, length, link_ms):
+            if before_first_pass and action == work("forward", length("forward", 0), rank % stages, 0):
+                yield before_first_pass(rank)
+            yield action
         yield wait(*[Message(f"dp{rank % stages}", "all_reduce", 0.01)] * (replicas > 1))
 
     def record(rank):
@@ -167,6 +181,59 @@ def test_uneven_lengths_are_nobodys_fault(tmp_path, replicas):
     trial = reported(pipeline_run(tmp_path, replicas=replicas, pace=pace, steps=30))
     assert (trial["named"], trial["findings"][0]["kind"]) == (("straggler", None), "uneven_work")
     assert trial["budget_ms"]["straggler"] == near(trial["step_ms"] - 330, rel=0.15)
+
+
+@pytest.mark.parametrize(("gather_ms", "copy_ms"), [(8, 0), (0, 0.2)])
+def test_a_long_first_pass_under_fsdp_is_no_sign_of_uneven_lengths(tmp_path, gather_ms, copy_ms):
+    """Each stage's first forward pass gathers its parameters. Rank 1 is slow in a single step."""
+
+    def pace(rank, step, microbatch):
+        return (20 if (rank, step) == (1, 9) else 1) + copy_ms / 10 * (microbatch == 0)
+
+    def gather(rank):
+        return wait(Message(f"dp{rank % 2}", "all_gather", gather_ms))
+
+    run = pipeline_run(tmp_path, stages=2, replicas=2, pace=pace, steps=32, before_first_pass=gather)
+    for rank in range(4):
+        path = load_run(run).trials[0].folder.table("passes", rank)
+        passes = pd.read_parquet(path)
+        waited = gather_ms * MS * ((passes["microbatch"] == 0) & (passes["kind"] == "forward"))
+        passes = passes.assign(start_ns=passes["start_ns"] - waited, duration_ns=passes["duration_ns"] + waited)
+        write_table(path, "passes", dict(passes.items()))
+    trial = reported(run)
+    assert "did not recur" in trial["verdict"]["summary"]
+    assert "uneven_work" not in trial["found"]
+
+
+def test_groups_that_torch_gave_one_name_stay_apart(tmp_path):
+    run = pipeline_run(tmp_path, replicas=2, pace=lambda rank, *_: 2 if rank == 5 else 1)
+    expected, folder = reported(run), load_run(run).trials[0].folder
+    for rank in range(8):
+        rows = pd.read_parquet(path := folder.table("collectives", rank))
+        names = rows["group"].astype(str).str.replace(r"^(dp|pp)\d", r"\1", regex=True)
+        rows["group"] = names.str.replace(r"\d", lambda end: str(int(end[0]) % 4), regex=True)
+        write_table(path, "collectives", dict(rows.dropna(axis=1).items()))
+        record = json.loads(folder.rank_record(rank).read_text())
+        record["groups"] = {name[:2]: group for name, group in record["groups"].items()}
+        record["pipeline"]["group"] = "pp"
+        folder.rank_record(rank).write_text(json.dumps(record))
+    found = reported(run)
+    assert (found["named"], found["budget_ms"]) == (("straggler", 5), pytest.approx(expected["budget_ms"]))
+    assert found["network"]["groups"].keys() == expected["network"]["groups"].keys()
+
+
+def test_a_message_does_not_make_a_job_a_pipeline(tmp_path):
+    """Each layer has its own busiest rank, as in a mixture of experts."""
+
+    def program(rank, step):
+        for layer in range(4):
+            yield work("forward", 20 if layer % 2 == rank else 10)
+            yield wait(Message("0", "all_to_all", 0.1))
+        yield wait(Message("0:1>0", "send" if rank else "recv", 0.1, ends=(1, 0)))
+
+    trial = reported(play(tmp_path, program, {"0": {"ranks": [0, 1]}}))
+    assert (trial["budget_ms"]["pipeline_bubble"], trial["budget_ms"]["straggler"]) == (near(0), near(20))
+    assert "few_microbatches" not in trial["found"]
 
 
 def test_a_slow_link_between_stages_is_network(tmp_path):
@@ -223,6 +290,17 @@ def test_ranks_that_train_on_one_batch_together_need_no_sharded_loader(tmp_path)
         )
 
     assert (kinds("tensor"), kinds("shard")) == ([], ["unsharded_loader"])
+
+
+def test_context_parallel_ranks_share_their_samples(tmp_path):
+    def program(rank, step):
+        yield work("forward", 10)
+        yield wait(Message("cp", "all_gather", 0.1))
+
+    groups = {"cp": {"ranks": [0, 1], "name": "cp"}, "flat": {"ranks": [0, 1], "name": "dp_shard_cp", "role": "shard"}}
+    facts = {"styles": ["fsdp2"], "loaders": [{"trains": True, "fingerprint": "same"}]}
+    trial = reported(play(tmp_path, program, groups, lambda _: facts))
+    assert (trial["samples_per_step"], trial["findings"]) == (8, [])
 
 
 def test_what_cannot_be_measured_shows_no_budget(tmp_path, cli):
