@@ -44,7 +44,10 @@ def host_loads(trial: StoredTrial, grid: Grid, own: dict[str, np.ndarray], batch
         if len(cpus) < len(positions):
             continue
         cores = len({core for cpu in cpus for core in cpu["affinity"]})
-        confined = cores < whole.get(host, 0) or sum(cpu["threads"] for cpu in cpus) > cores
+        # A scheduler's share of a large machine is the job's node, unless it leaves the workers no core of their own.
+        confined = cores < whole.get(host, 0) and cores <= len(cpus)
+        on_gpus = records[positions[0]].get("timeline") == "device"  # where torch's own threads are idle
+        confined |= not on_gpus and sum(cpu["threads"] for cpu in cpus) > cores
         confined |= any((cpu["quota"] or cores) < cores for cpu in cpus)
         spent = (float(values[positions].sum()) for values in (decode, sending, on_core))
         loads.append(HostLoad(positions, cores, *spent, confined))  # type: ignore[call-arg, arg-type]

@@ -43,5 +43,5 @@ def startup_verdict(startup_ms: Times) -> StartupVerdict:
         return StartupVerdict(None, "Start-up was not recorded.")
     part = max(startup_ms, key=lambda name: startup_ms[name] or 0)
     spent = startup_ms[part] or 0
-    summary = f"Start-up takes {wording.ms(whole)}, of which {spent / whole:.0%} is {_MEANING[part]}."
+    summary = f"Start-up takes {wording.duration(whole)}, of which {spent / whole:.0%} is {_MEANING[part]}."
     return StartupVerdict(part, summary)

@@ -50,7 +50,7 @@ def _by_records(trial: TrialFolder, records: Collection[RankRecord]) -> Outcome:
     if any(map(_was_terminated, failed + unended)) and not (unended and _only_some_are_gone(trial, unended)):
         return Outcome("failed", _blameless("killed", "the job was ended by SIGTERM, as in a preemption"))
     if not unended:
-        return Outcome("failed", _crash(failed)) if failed else Outcome("ok")
+        return Outcome("failed", _deserted(failed, records)) if failed else Outcome("ok")
     supervised = any("supervisor" in record for record in unended) or trial.live.is_dir()
     if supervised and is_running(trial, unended):
         return Outcome("running")  # any that have failed lost a peer, whose own end is not known yet
@@ -82,6 +82,16 @@ def _crash(failed: list[RankRecord]) -> Failure:
         return _blameless("interrupted", "the job was ended by Ctrl-C")
     message, tail = f"{error['type']}: {error['message']}", error.get("log_tail", "")
     return Failure(kind="crash", rank=first["rank"], host=first.get("host"), message=message, log_tail=tail)
+
+
+def _deserted(failed: list[RankRecord], records: Collection[RankRecord]) -> Failure:
+    """All that failed lost a peer. Those that ended well left them."""
+    failure = _crash(failed)
+    if left := [record for record in records if record.get("state") == "finished"]:
+        who = ranks_text(sorted(record["rank"] for record in left))
+        failure["message"] = f"{who} ended while the others still trained, and they failed with {failure['message']}"
+        failure["rank"], failure["host"] = (left[0]["rank"], left[0].get("host")) if len(left) == 1 else (None, None)
+    return failure
 
 
 def _vanished(unended: list[RankRecord], *, whole_job: bool) -> Failure:

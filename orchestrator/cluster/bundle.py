@@ -52,12 +52,12 @@ def gather(plan: Plan) -> Bundle:
     checkouts = [each["settings"] for each in plan.configs if not os.path.isabs(str(each["settings"].get("checkout")))]
     for folder in sorted(Path(folder_of(plan, settings)) for settings in checkouts):
         folders += [folder] * (not is_within(str(folder), map(str, folders)))
-    root = Path(os.path.commonpath(folders))
+    named = [Path(os.path.normpath(file)) for file in (script, *_named_files(plan)) if file and os.path.isfile(file)]
+    root = Path(os.path.commonpath([*folders, *(file.parent for file in named)]))
     words = _script_words(plan)
     on_nodes = {Path(path) for path in plan.data if path in words}  # the script is given their absolute paths
     found = [] if workload and not any(_relative_paths(workdir, words)) else _within_limit(folders, on_nodes)
-    named = [script, plan.config_file and not os.path.isabs(plan.config_file) and workdir / plan.config_file]
-    sent = {*found, *(Path(os.path.normpath(file)) for file in named if file and file.is_file())}
+    sent = {*found, *named}
     present = sent | {folder for file in sent for folder in file.parents if folder.is_relative_to(root)}
     moved = [path for path in plan.writable if is_within(path, map(str, folders)) and path not in words]
     portable = dataclasses.replace(
@@ -79,6 +79,16 @@ def gather(plan: Plan) -> Bundle:
     ]
     files = {os.path.relpath(file, root): file for file in sorted(sent)}
     return Bundle(files, {**portable.to_json(), "workload": workload}, notes)
+
+
+def _named_files(plan: Plan) -> Iterator[Path]:
+    """The configuration file and a command's scripts in each checkout. They are sent although git may ignore them."""
+    words = [plan.config_file, *([plan.script, *plan.args] if plan.command else [])]
+    relative = [word for word in words if word and not os.path.isabs(word)]
+    for settings in (config["settings"] for config in plan.configs):
+        if not os.path.isabs(str(settings.get("checkout"))):
+            folder = Path(folder_of(plan, settings))
+            yield from (folder / word for word in relative if word == plan.config_file or word.endswith((".py", ".sh")))
 
 
 def unpack_plan(record: dict[str, Any], folder: Path) -> Plan:

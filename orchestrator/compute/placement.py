@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.util import accelerators
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -22,6 +23,7 @@ from .capacity import ClusterNode
 
 _ACCELERATOR = "accelerator_type:"
 _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
+_LONGEST_PLACEMENT_S = 60
 
 
 def live_nodes() -> list[ClusterNode]:
@@ -92,7 +94,9 @@ class Demand:
     def ask(self, resources: dict[str, float]) -> None:
         """For nodes that each have these free."""
         key, is_label, value = self._node_type.partition("=")
-        bundle = resources | ({_ACCELERATOR + key: 0.001} if key and not is_label else {})
+        known = (name for name in vars(accelerators).values() if isinstance(name, str))
+        accelerator = next((name for name in known if name.casefold() == key.casefold()), key)
+        bundle = resources | ({_ACCELERATOR + accelerator: 0.001} if key and not is_label else {})
         if self._group is None or bundle != self._bundle:
             self.close()
             labels = [{key: value}] * self._count if is_label else None
@@ -139,8 +143,9 @@ class NodePool:
         )
         with ExitStack() as undo:
             undo.callback(remove_placement_group, group)
+            give_up = time.monotonic() + _LONGEST_PLACEMENT_S
             while not group.wait(2):  # long enough for what has just been released to show as free
-                if placement_group_table(group)["stats"]["scheduling_state"] in _NO_ROOM:
+                if placement_group_table(group)["stats"]["scheduling_state"] in _NO_ROOM or time.monotonic() > give_up:
                     return None
             pool = cls(group, candidates, embedded_folder)
             undo.pop_all()

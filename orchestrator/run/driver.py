@@ -58,6 +58,7 @@ class Driver:
         self._address, self._wait_s, self._runtime_env = address, wait_s, runtime_env
         self._prospects = prospects or Prospects()
         self._env = dict(os.environ)  # Ray changes it, and the limit on open files
+        self._folder = os.getcwd()  # a node that shares this one's disk unpacks a job's folder anew as it joins
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._resources = ExitStack()
         self._connected = False
@@ -176,7 +177,7 @@ class Driver:
 
         if self._address is None:
             return Origin(PACKAGE, env=self._env, open_files=self._open_files)
-        uploaded = (self._runtime_env or {}).get("working_dir") or (os.getcwd() if has_uploaded_folder() else None)
+        uploaded = (self._runtime_env or {}).get("working_dir") or (self._folder if has_uploaded_folder() else None)
         return Origin(PACKAGE, uploaded and os.path.abspath(uploaded))
 
 

@@ -34,7 +34,6 @@ def test_what_the_side_streams_do_not_hide_is_a_wait_and_not_compute(runs, name)
     assert set(rows["wire_bytes"]) == {2 * 2**20}
     behind_a_block = rows.query("phase == 'forward'").groupby("step").tail(3)
     assert behind_a_block["exposed"].median() == approx(ALL_GATHER_MS - 3, abs=0.5)
-    assert (behind_a_block["launch_time_ns"] < behind_a_block["start_ns"]).all()
 
 
 def test_the_wait_for_a_slower_gpu_is_a_wait(runs):

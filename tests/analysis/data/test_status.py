@@ -31,6 +31,7 @@ LOST_PEER = failed("Connection closed by peer")
         ([FINISHED, ALIVE], ("running",)),
         ([SILENT, ALIVE], ("running",)),
         ([LOST_PEER, ALIVE], ("running",)),
+        ([LOST_PEER, FINISHED], ("failed", "crash", 1, "node-1")),
         ([ALIVE_HERE], ("running",)),
         ([PID_REUSED], ("failed", "killed", None, None)),
         ([SILENT, SILENT], ("failed", "killed", None, None)),

@@ -48,6 +48,11 @@ def test_a_job_that_is_confined_to_few_cores_is_told_so(report):
     assert config.budget_ms["cpu_contention"] == 50 and "narrow_affinity" in kinds(config)
 
 
+def test_a_schedulers_share_of_a_large_machine_is_filled_by_decoding_too(report):
+    config = report(crowded, workers=4, cores=3, logical_cores=64)
+    assert (config.verdict.cause, kinds(config)[0]) == ("preprocess", "decoding_fills_cores")
+
+
 def test_light_workers_are_not_blamed_for_the_neighbours(report):
     config = report(lambda rank, step: [fetch(cpu=1, waited=0), WORK, ("runq", 50), meet(1)], workers=1)
     assert config.verdict.cause == "cpu_contention" and config.budget_ms["preprocess"] < 1

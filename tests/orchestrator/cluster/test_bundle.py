@@ -75,3 +75,11 @@ def test_a_writable_path_in_the_working_folder_is_the_nodes_copy_and_others_stay
     assert travel(plan, tmp_path).writable == [str(tmp_path / "node/outputs"), "/mnt/shared"]
     [note] = bundle.gather(plan).notes
     assert "outputs stays in each node's copy" in note
+
+
+def test_a_configuration_file_and_a_commands_script_beside_the_working_folder_travel(tmp_path):
+    lay_out(tmp_path / "repo", {"job/a.py": "", "conf/x.yaml": "lr: 1", "conf/other.yaml": "", "bin/go.sh": ""})
+    named = {"args": ["../bin/go.sh", "../conf/x.yaml"], "config_file": "../conf/x.yaml"}
+    plan = make_plan("sh", command=True, workdir=tmp_path / "repo/job", **named)
+    assert set(bundle.gather(plan).files) == {"job/a.py", "conf/x.yaml", "bin/go.sh"}
+    assert travel(plan, tmp_path).workdir == str(tmp_path / "node/job")
