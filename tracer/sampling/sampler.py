@@ -15,7 +15,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain, repeat, takewhile
 from operator import call
 from pathlib import Path
 from time import perf_counter_ns, sleep, thread_time_ns
@@ -36,10 +37,6 @@ _FLUSH_EVERY_NS = 500_000_000
 _OPERATORS = frozenset(
     code for name, code in dis.opmap.items() if name.startswith(("BINARY_", "COMPARE_", "UNARY_", "STORE_SUBSCR"))
 )
-_CALLS_BY_COLLECTOR_STATE: dict[bool, list[Callable[[], Any]]] = {
-    True: [gc.disable, sys._current_frames, gc.enable],
-    False: [sys._current_frames],
-}
 NO_MODULE = ("", "")
 
 
@@ -214,13 +211,27 @@ class Sampler:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """A garbage collection inside `sys._current_frames` can deadlock Python 3.11, so the collector is paused.
+    """Each thread's innermost frame. The frames above it have been made too, so that it is safe to follow `f_back`.
+
+    In Python 3.11, making a frame object can start a garbage collection. Inside `sys._current_frames` that can
+    deadlock. Inside `f_back` it lets the other thread return from that frame, and the process then crashes.
+    """
+    frames: dict[int, FrameType] = _uncollected(sys._current_frames)
+    frames[threading.get_ident()] = sys._getframe(1)
+    stacks = (takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame)) for frame in frames.values())
+    _uncollected(partial(all, chain(*stacks)))
+    return frames
+
+
+def _uncollected(function: Callable[[], Any]) -> Any:
+    """Call a function that is written in C, and whose result is true, with the garbage collector paused.
 
     No bytecode runs between these calls. So no other thread does, whose own `gc.disable()` would be undone.
     """
-    calls = chain.from_iterable(map(_CALLS_BY_COLLECTOR_STATE.__getitem__, map(call, [gc.isenabled])))
-    (frames,) = filter(None, map(call, calls))
-    return frames
+    by_state: dict[bool, list[Callable[[], Any]]] = {True: [gc.disable, function, gc.enable], False: [function]}
+    calls = chain.from_iterable(map(by_state.__getitem__, map(call, [gc.isenabled])))
+    (result,) = filter(None, map(call, calls))
+    return result
 
 
 def _rounded(span_ns: int, interval_ns: int) -> int:
