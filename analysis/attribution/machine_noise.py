@@ -16,6 +16,7 @@ from .persistence import above_zero, leads_ms
 PHASES = ("forward", "backward", "optimizer")
 _MOST_SLOWDOWN = 1  # a core that runs two hyperthreads gives each at least half of its speed
 _ALIKE = 1 / 3  # of the slowdown must show in every phase
+_LEAST_PHASE = 0.1  # of compute. A shorter phase is mostly Python's overhead, which a busy hyperthread hardly slows
 _UNLIKE = 1 / 2  # of the slowdown is more than some phase shows, beyond doubt
 _SPELL_MS = 60_000  # a core that is slow for longer is worth leaving, whatever slows it
 _FEWEST_LATE_STEPS = 10
@@ -82,7 +83,9 @@ class MachineNoise:
         steps = np.flatnonzero(lead >= np.quantile(lead, from_quantile))
         ranks = np.full(len(steps), position)
         total, phases = self._slowdowns(ranks, steps)
-        return bool(np.median(total) <= _MOST_SLOWDOWN and np.median(phases, axis=1).min() >= _ALIKE * np.median(total))
+        sizes = np.array([np.median(times) for times in self._phases])
+        least = np.median(phases[sizes >= _LEAST_PHASE * sizes.sum()], axis=1).min()
+        return bool(np.median(total) <= _MOST_SLOWDOWN and least >= _ALIKE * np.median(total))
 
     def explains_steps(self, slowest: np.ndarray, late_ms: np.ndarray) -> bool:
         """For the steps in which the slowest rank was late."""
@@ -107,9 +110,11 @@ class MachineNoise:
             lead = leads_ms(times_ms)[ranks, steps]
             return lead / np.maximum(times_ms[ranks, steps] - lead, 1e-6)
 
-        recorded = self._budget.recorded
-        phases = [recorded[name] for name in PHASES if name in recorded]
-        return share(np.sum(phases, axis=0)), np.stack([share(times) for times in phases])
+        return share(np.sum(self._phases, axis=0)), np.stack([share(times) for times in self._phases])
+
+    @property
+    def _phases(self) -> list[np.ndarray]:
+        return [self._budget.recorded[name] for name in PHASES if name in self._budget.recorded]
 
     @cached_property
     def _total_lead(self) -> np.ndarray:

@@ -121,6 +121,7 @@ sampler = Indexed(data)
 workers = int("workers" in HABITS)
 loader = DataLoader(data, 16, sampler=sampler, num_workers=workers, collate_fn=collate, worker_init_fn=start_worker)
 scale = torch.compile(label, backend="eager") if "changing_argument" in HABITS else None
+state = [torch.ones(2**18) for _ in range(100 * ("save" in HABITS))]
 litter = [[k] for k in range(200_000 * ("collect" in HABITS))]
 if "blas" in HABITS and not workers:
     threadpool_limits(CORES, "blas")
@@ -153,7 +154,7 @@ for epoch in range(100):
             validate()
         if step % 10 == 0 and "save" in HABITS and rank == 0:
             with tempfile.TemporaryFile() as file:
-                torch.save([torch.ones(2**18) for _ in range(100)], file)
+                torch.save(state, file)
         if step % 10 == 0 and "collect" in HABITS:
             gc.collect()
         if "logger" in HABITS and rank == 0:

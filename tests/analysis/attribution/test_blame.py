@@ -78,6 +78,12 @@ def test_a_shared_core_may_be_slow_for_seconds(tmp_path, steps, steal, timeline,
     assert told(entry) == (("straggler", 1, [("slow_rank", 1)]) if blamed else JITTER)
 
 
+def test_a_short_optimizer_does_not_show_the_speed_of_a_core(tmp_path):
+    phases = noisy(2)
+    phases[:2, 1] *= 1.4
+    assert told(judge(tmp_path, phases, steal=0)) == JITTER
+
+
 @pytest.mark.parametrize(("slowed", "real"), [(slice(None), False), (slice(1, 2), True), (slice(0, 2), True)])
 def test_turns_are_the_cores_only_if_the_optimizer_is_slow_too(tmp_path, slowed, real):
     phases = noisy(2)
