@@ -86,7 +86,14 @@ def added_ms(jobs: dict[str, Ranks], steps: int, rounds: int) -> tuple[float, di
             times[name].append(block(jobs[name], steps)["ms"])
     plain = times.pop("plain")
     added = {name: median(a - b for a, b in zip(own, plain, strict=True)) for name, own in times.items()}
-    added["stallscope"] += (_cpu_s(supervisor) - cpu_before) / (time.monotonic() - began) * median(plain)
+    share = (_cpu_s(supervisor) - cpu_before) / (time.monotonic() - began)
+    differences = sorted(a - b for a, b in zip(times["stallscope"], plain, strict=True))
+    low, high = (differences[round(rounds / 2 + side * rounds**0.5)] for side in (-1, 1))  # holds the median in 95%
+    print(
+        f"the step grows by {added['stallscope']:.3f} ms ({low:.3f} to {high:.3f}),",
+        f"and the supervisor takes {share:.2%} of a core",
+    )
+    added["stallscope"] += share * median(plain)
     return median(plain), added
 
 
@@ -104,7 +111,7 @@ def short(scratch: Path) -> dict[str, bool]:
 
 
 def long(scratch: Path) -> dict[str, bool]:
-    steps, rounds = 1, 200
+    steps, rounds = 1, 300
     with contending(["plain", "stallscope"], scratch, 48, 2) as jobs:
         plain, added = added_ms(jobs, steps, rounds)
     share, stored = added["stallscope"] / plain, _stored_bytes(scratch, 2 * (steps + 1) * rounds)
@@ -118,7 +125,7 @@ def long(scratch: Path) -> dict[str, bool]:
 def sharded(scratch: Path) -> dict[str, bool]:
     """FSDP2's own work makes up the rest of the step. On a machine where that takes longer, the limit is still 2 ms."""
     with contending(["plain", "stallscope"], scratch, 30, 2, SHARDED_JOB) as jobs:
-        plain, added = added_ms(jobs, 1, 40)
+        plain, added = added_ms(jobs, 2, 60)
     cost = added["stallscope"]
     text = f"on an FSDP2 step of {plain:.0f} ms with 24 blocks it adds {cost:.2f} ms, {cost / plain:.2%} (target 2%)"
     return {text: cost < 0.02 * min(plain, 100)}
