@@ -17,8 +17,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/stallscope demo
 
+# Ranks often wait, so three test processes fill two cores.
 test: install
-	$(BIN)/python -m pytest -m 'not alone' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'not alone' --numprocesses 3 --dist loadfile
 	$(BIN)/python -m pytest -m alone
 
 wheel-test: install
