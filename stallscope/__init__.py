@@ -1,4 +1,4 @@
-"""Find out why a PyTorch DDP job is slow, what to change, and whether the change worked."""
+"""Find out why a distributed PyTorch job is slow, what to change, and whether the change worked."""
 
 import importlib
 import os

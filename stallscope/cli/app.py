@@ -18,7 +18,7 @@ from .tune import tune
 from .watch import watch
 
 app = typer.Typer(
-    help="Find out why a PyTorch DDP job is slow, what to change, and whether the change worked.",
+    help="Find out why a distributed PyTorch job is slow, what to change, and whether the change worked.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
