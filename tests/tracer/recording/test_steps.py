@@ -215,4 +215,5 @@ def test_the_first_rank_to_raise_is_the_failure_and_its_steps_stay_readable(trac
     failure = run.trial["failure"]
     assert (run.trial["status"], failure["rank"], failure["message"]) == ("failed", 1, "ValueError: bad sample")
     assert run.table("steps").query("rank == 1")["step"].tolist() == list(range(8))
-    assert run.trial["steps"] == 3 and run.trial["verdict"]["cause"] is not None
+    assert run.trial["steps"] == 3 and run.trial["budget_ms"]["compute"] > 0
+    assert "failed" not in run.trial["verdict"]["summary"]
