@@ -34,7 +34,10 @@ def _summary(result: SelfTestResult) -> list[Block]:
         blocks.append(Text(f"Faults with {low:.0%} to {high:.0%} charged to their cause: {within} of {len(shares)}."))
     if cost := result.overhead:
         added, step = wording.ms(cost.traced_ms - cost.untraced_ms), wording.ms(cost.untraced_ms)
-        blocks.append(Text(f"The tracer adds {added} to a step of {step}."))
+        if cost.traced_ms > cost.untraced_ms:
+            blocks.append(Text(f"The tracer adds {added} to a step of {step}."))
+        else:
+            blocks.append(Text(f"The tracer's cost on a step of {step} is smaller than the noise between runs."))
     if disturbed := sum(case.disturbed for case in result.cases):
         busy = f"The ranks had to wait for a core in {wording.counted(disturbed, 'case')}. Repeat this on an idle node."
         blocks.append(Text(busy, "warning"))

@@ -38,7 +38,7 @@ def test_it_prints_truth_beside_verdict_and_keeps_the_runs(kept):
     assert (case["truth"], case["verdict"]) == ({"cause": "loader_overhead", "rank": None}, trial["verdict"])
     assert case["own_step_ms"] > CASE.fault["worker_start_ms"] / CASE.fault["epoch_steps"]
     assert done.returncode == (case["result"] != "right")
-    assert "loader_overhead" in done.stdout and "The tracer adds" in done.stdout
+    assert "loader_overhead" in done.stdout and "The tracer" in done.stdout
     assert build_report(out / f"{CASE.name}-baseline")["trials"][0]["status"] == "ok"
 
 
@@ -49,6 +49,12 @@ def test_a_wrong_cause_or_rank_fails_it(kept, selftest, monkeypatch, cause, rank
     monkeypatch.setattr(scoring, "measure", lambda *_, **__: runs.Measured(trial, 70, 0))
     done = selftest("--only", CASE.name)
     assert (done.exit_code, "What went wrong" in done.output) == (code, bool(code))
+
+
+@pytest.mark.parametrize(("traced_ms", "told"), [(1.2, "adds 0.20 ms"), (0.9, "smaller than the noise")])
+def test_the_tracer_is_never_said_to_save_time(selftest, monkeypatch, traced_ms, told):
+    monkeypatch.setattr(runs, "overhead", lambda _: runs.Overhead(untraced_ms=1.0, traced_ms=traced_ms))
+    assert told in selftest("--only", "overhead").output
 
 
 def test_a_job_that_fails_is_shown_with_its_output(selftest, monkeypatch):
