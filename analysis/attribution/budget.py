@@ -102,13 +102,18 @@ class Budget:
         return float(sum(self.parts_ms.get(part, 0) for part in parts))
 
     @property
-    def inseparable_ms(self) -> float:
-        """Of `cpu_contention`: time in collectives that a slow link would explain as well."""
-        if self.last is None:
-            return 0.0
+    def collectives_on_path(self) -> np.ndarray:
+        """Selects the entries of `collectives` that the budget is charged for."""
         rows = self.collectives
-        on_path = rows.inseparable_ms[rows.rank == self.last[rows.step] if rows.on_path is None else rows.on_path]
-        return min(float(on_path.sum(dtype=float)) / len(self.last), self.part_ms("comm_runq"))
+        if self.last is None:
+            return np.zeros(len(rows.rank), bool)
+        return rows.rank == self.last[rows.step] if rows.on_path is None else rows.on_path
+
+    @property
+    def inseparable_ms(self) -> float:
+        """Of `cpu_contention`: the part of the collectives' steady time that a slow link would explain as well."""
+        on_path = self.collectives.inseparable_ms[self.collectives_on_path]
+        return min(float(on_path.sum(dtype=float)) / len(self.lengths), self.part_ms("comm_runq"))
 
     @cached_property
     def model_blocked_ms(self) -> float:

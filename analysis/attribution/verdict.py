@@ -97,7 +97,7 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
         )
     if cause != "network" and _may_be_network(budget, causes_ms):
         return cannot_tell(
-            f"cpu_contention and network cannot be separated: for {wording.ms(budget.inseparable_ms)} of the "
+            f"cpu_contention and network cannot be separated: for {wording.ms(_in_doubt_ms(budget))} of the "
             f"{wording.ms(budget.step_ms)} step, the backend's threads were either short of cores or waiting for a "
             "slow link. Run again with a free core for each rank"
         )
@@ -119,9 +119,24 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
     return verdict
 
 
+def _in_doubt_ms(budget: Budget) -> float:
+    """Of `cpu_contention`: what a slow link would explain as well.
+
+    gloo's threads poll on such a link, and may so be the ones that crowd the cores. Where they are that busy, the doubt
+    covers all starvation in collectives, and what they can take from a backward pass: as long as the pass itself.
+    """
+    runq, starved, compute = (budget.part_ms(part) for part in ("runq", "comm_runq", "compute"))
+    cpu_ms = float(budget.collectives.cpu_ms[budget.collectives_on_path].sum(dtype=float)) / len(budget.lengths)
+    busy_ms = min(cpu_ms * (1 + runq / compute) if compute else cpu_ms, starved + budget.part_ms("transfer"))
+    if busy_ms < VERDICT_SHARE * budget.step_ms or "backward" not in budget.recorded:
+        return budget.inseparable_ms
+    return starved + min(runq, float(budget.recorded["backward"].mean()))
+
+
 def _may_be_network(budget: Budget, causes_ms: Mapping[str, float | None]) -> bool:
     """Whether `network` would lead if it were given the time that a slow link explains as well as starvation does."""
-    moved = {"cpu_contention": -budget.inseparable_ms, "network": budget.inseparable_ms}
+    in_doubt = _in_doubt_ms(budget)
+    moved = {"cpu_contention": -in_doubt, "network": in_doubt}
     otherwise = {cause: (spent or 0) + moved.get(cause, 0) for cause, spent in causes_ms.items()}
     return leading_cause(otherwise, budget.step_ms) == "network"
 

@@ -111,6 +111,17 @@ def test_busy_threads_on_crowded_cores_cannot_be_told_from_a_slow_link(job):
     assert verdict["cause"] is None and "cannot be separated" in verdict["summary"]
 
 
+@pytest.mark.parametrize(("busy", "cause"), [(0.05, "cpu_contention"), (0.5, None)])
+def test_cores_that_polling_may_have_crowded_are_not_blamed(job, busy, cause):
+    """The waits vary too much for a steady time to show, as they do where the polling also delays backward."""
+
+    def schedule(rank, step):
+        wait = [1, 20, 35, 50][step % 4]
+        return [("forward", 10), ("backward", 20), ("runq", 20), meet(wait, runq=wait, cpu=busy * wait)]
+
+    assert job.play(schedule)["verdict"]["cause"] == cause
+
+
 def test_a_ring_whose_every_round_waits_for_a_core_is_not_called_network(job):
     draw = random.Random(0)
     delays = [sum(draw.expovariate(1 / 3) for _ in range(2 * (job.ranks - 1))) for _ in range(20)]
