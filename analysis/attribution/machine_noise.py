@@ -17,6 +17,7 @@ PHASES = ("forward", "backward", "optimizer")
 _MOST_SLOWDOWN = 1  # a core that runs two hyperthreads gives each at least half of its speed
 _ALIKE = 1 / 3  # of the slowdown must show in every phase
 _LEAST_PHASE = 0.1  # of compute. A shorter phase is mostly Python's overhead, which a busy hyperthread hardly slows
+_SLOWS_PYTHON = 1 / 2  # a core that adds this much to compute slows the short phases too
 _UNLIKE = 1 / 2  # of the slowdown is more than some phase shows, beyond doubt
 _SPELL_MS = 60_000  # a core that is slow for longer is worth leaving, whatever slows it
 _FEWEST_LATE_STEPS = 10
@@ -79,12 +80,16 @@ class MachineNoise:
             return True
         if self._budget.lengths.sum() > _SPELL_MS or not self._shares_cores:
             return False
+        blocked = self._budget.recorded.get("model_blocked")
+        if blocked is not None and 2 * leads_ms(blocked)[position].mean() > lead_ms:  # it was on no core meanwhile
+            return False
         lead = self._total_lead[position]
         steps = np.flatnonzero(lead >= np.quantile(lead, from_quantile))
         ranks = np.full(len(steps), position)
         total, phases = self._slowdowns(ranks, steps)
         sizes = np.array([np.median(times) for times in self._phases])
-        least = np.median(phases[sizes >= _LEAST_PHASE * sizes.sum()], axis=1).min()
+        telling = (sizes >= _LEAST_PHASE * sizes.sum()) | (np.median(total) > _SLOWS_PYTHON)
+        least = np.median(phases[telling], axis=1).min()
         return bool(np.median(total) <= _MOST_SLOWDOWN and least >= _ALIKE * np.median(total))
 
     def explains_steps(self, slowest: np.ndarray, late_ms: np.ndarray) -> bool:

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from stallscope.analysis.attribution.budget import budget_of
+from stallscope.analysis.attribution.machine_noise import MachineNoise
+from stallscope.analysis.data.trial import load_run
 from stallscope.analysis.report.build import build_report
 from stallscope.store.files import create_run, write_json
 from stallscope.store.parquet import write_table
@@ -17,7 +20,7 @@ def noisy(ranks, deviation=0.02, steps=STEPS, seed=0):
     return SHARES * np.random.default_rng(seed).lognormal(0, deviation, (3, ranks, steps))
 
 
-def judge(path, *repeats, sizes=None, steal=None, record=lambda rank: {}):
+def judge(path, *repeats, sizes=None, steal=None, blocked=None, record=lambda rank: {}):
     """The config's entry. `steal` is the share that a hypervisor takes, and None on a machine that has none."""
     configs = [{"id": "c", "settings": {}}]
     run = create_run(path, {"format": 1, "source": "trace", "script": "made up", "args": [], "configs": configs})
@@ -29,6 +32,7 @@ def judge(path, *repeats, sizes=None, steal=None, record=lambda rank: {}):
         steps = dict.fromkeys(PARTS, 0 * comm) | {"forward_ns": forward, "backward_ns": backward, "comm_ns": comm}
         steps |= {"optimizer_ns": optimizer, "step_ns": forward + backward + optimizer + comm}
         steps |= {} if sizes is None else {"input_elements": sizes}
+        steps |= {} if blocked is None else {"model_blocked_ns": (blocked * MS).astype(np.int64)}
         collectives = {"seq": step, "lead_ns": lead, "exposed_ns": comm, "group_size": 0 * comm + len(comm)}
         collectives |= {"group": np.full(comm.shape, "0"), "kind": np.full(comm.shape, "gradients")}
         collectives |= {"payload_bytes": np.full(comm.shape, 2**20)}
@@ -78,10 +82,20 @@ def test_a_shared_core_may_be_slow_for_seconds(tmp_path, steps, steal, timeline,
     assert told(entry) == (("straggler", 1, [("slow_rank", 1)]) if blamed else JITTER)
 
 
-def test_a_short_optimizer_does_not_show_the_speed_of_a_core(tmp_path):
+@pytest.mark.parametrize(("factor", "blamed"), [(1.4, False), (1.8, True)])
+def test_a_short_optimizer_shows_only_a_large_change_in_the_speed_of_a_core(tmp_path, factor, blamed):
     phases = noisy(2)
-    phases[:2, 1] *= 1.4
-    assert told(judge(tmp_path, phases, steal=0)) == JITTER
+    phases[:2, 1] *= factor
+    assert told(judge(tmp_path, phases, steal=0)) == (("straggler", 1, [("slow_rank", 1)]) if blamed else JITTER)
+
+
+@pytest.mark.parametrize("share", [0, 0.9])
+def test_a_slow_core_does_not_explain_time_on_no_core(tmp_path, share):
+    """Pipelines rely on this, as they have no other view of blocked time."""
+    blocked = np.outer([0, 40 * share], np.ones(STEPS))
+    judge(tmp_path, noisy(2) * [[1], [1.4]], steal=0, blocked=blocked)
+    (trial,) = load_run(tmp_path).trials
+    assert MachineNoise(trial, budget_of(trial)).explains_lead(1, 40) == (not share)
 
 
 @pytest.mark.parametrize(("slowed", "real"), [(slice(None), False), (slice(1, 2), True), (slice(0, 2), True)])
