@@ -95,9 +95,9 @@ def verdict_of(trial: StoredTrial, budget: Budget | None) -> Verdict:
         return cannot_tell(
             f"{share:.0%} of the step is in collectives, and with ranks missing transfer cannot be told from waiting"
         )
-    if cause != "network" and _may_be_network(budget, causes_ms):
+    if cause != "network" and _may_be_network(budget, causes_ms, in_doubt := _in_doubt_ms(budget)):
         return cannot_tell(
-            f"cpu_contention and network cannot be separated: for {wording.ms(_in_doubt_ms(budget))} of the "
+            f"cpu_contention and network cannot be separated: for {wording.ms(in_doubt)} of the "
             f"{wording.ms(budget.step_ms)} step, the backend's threads were either short of cores or waiting for a "
             "slow link. Run again with a free core for each rank"
         )
@@ -133,9 +133,8 @@ def _in_doubt_ms(budget: Budget) -> float:
     return starved + min(runq, float(budget.recorded["backward"].mean()))
 
 
-def _may_be_network(budget: Budget, causes_ms: Mapping[str, float | None]) -> bool:
+def _may_be_network(budget: Budget, causes_ms: Mapping[str, float | None], in_doubt: float) -> bool:
     """Whether `network` would lead if it were given the time that a slow link explains as well as starvation does."""
-    in_doubt = _in_doubt_ms(budget)
     moved = {"cpu_contention": -in_doubt, "network": in_doubt}
     otherwise = {cause: (spent or 0) + moved.get(cause, 0) for cause, spent in causes_ms.items()}
     return leading_cause(otherwise, budget.step_ms) == "network"

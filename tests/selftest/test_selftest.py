@@ -38,7 +38,7 @@ def test_it_prints_truth_beside_verdict_and_keeps_the_runs(kept):
     assert (case["truth"], case["verdict"]) == ({"cause": "loader_overhead", "rank": None}, trial["verdict"])
     assert case["own_step_ms"] > CASE.fault["worker_start_ms"] / CASE.fault["epoch_steps"]
     assert done.returncode == (case["result"] != "right")
-    assert "loader_overhead" in done.stdout and "The tracer" in done.stdout
+    assert "loader_overhead" in done.stdout and ("The tracer adds" in done.stdout or "than the noise" in done.stdout)
     assert build_report(out / f"{CASE.name}-baseline")["trials"][0]["status"] == "ok"
 
 
